@@ -1,0 +1,8 @@
+//! The library behind the `shaper` command.
+//!
+//! Settings flow one way, from text to validated [`rules`] to the kernel. Counters flow back into
+//! one [`snapshot`] type, which every view renders.
+
+pub mod rules;
+
+pub mod snapshot;
