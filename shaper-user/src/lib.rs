@@ -1,8 +1,14 @@
 //! The library behind the `shaper` command.
 //!
-//! Settings flow one way, from text to validated [`rules`] to the kernel. Counters flow back into
-//! one [`snapshot`] type, which every view renders.
+//! Settings flow one way, from text to validated [`rules`] to the [`kernel`]. Counters flow back
+//! into one [`snapshot`] type, which every view renders.
+
+pub mod kernel;
+
+pub mod net;
 
 pub mod rules;
+
+pub mod simulator;
 
 pub mod snapshot;
