@@ -1,1 +1,64 @@
-//! Test support.
+//! What the tests, the benchmarks and the demo share: private hosts joined by veth, the real
+//! binary, built packets, and traffic that is counted where it arrives.
+//!
+//! All of it needs root, and none of it touches the machine's own interfaces or mounts.
+
+pub mod host;
+pub mod packet;
+pub mod pair;
+pub mod report;
+mod sys;
+pub mod tcp;
+pub mod udp;
+pub mod wire;
+
+use std::{
+    sync::LazyLock,
+    thread::{self, JoinHandle},
+    time::{Duration, Instant},
+};
+
+use anyhow::{Result, ensure};
+pub use host::{Host, Outcome, shaper_binary};
+pub use pair::{CLIENT, CLIENT6, IFACE, Pair, SERVER, SERVER6};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+
+/// How long anything may take before it counts as never: enough for a loaded, emulated guest.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Waits until `condition` holds, and fails after [`PATIENCE`].
+pub fn wait_for(what: &str, mut condition: impl FnMut() -> Result<bool>) -> Result<()> {
+    let start = Instant::now();
+    while !condition()? {
+        ensure!(start.elapsed() < PATIENCE, "gave up waiting for {what}");
+        thread::sleep(Duration::from_millis(10));
+    }
+    Ok(())
+}
+
+/// Asserts that `actual` is off `expected` by at most the share `tolerance`.
+#[track_caller]
+pub fn assert_near(what: &str, actual: f64, expected: f64, tolerance: f64) {
+    assert!(
+        (actual - expected).abs() <= expected.abs() * tolerance,
+        "{what}: {actual} is not within {}% of {expected}",
+        tolerance * 100.0
+    );
+}
+
+/// The result of a thread. Its panic becomes the caller's.
+pub fn join<T>(thread: JoinHandle<T>) -> T {
+    thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
+/// Keeps this thread on the `nth` of the CPUs that the process may use, counting round.
+pub fn pin_to_cpu(nth: usize) -> Result<()> {
+    // Read once, as a thread inherits the narrowed set of the one that starts it.
+    static ALLOWED: LazyLock<rustix::io::Result<CpuSet>> =
+        LazyLock::new(|| sched_getaffinity(None));
+    let allowed = (*ALLOWED)?;
+    let cpus: Vec<_> = (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).collect();
+    let mut one = CpuSet::new();
+    one.set(cpus[nth % cpus.len()]);
+    Ok(sched_setaffinity(None, &one)?)
+}

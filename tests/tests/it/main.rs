@@ -1,0 +1,7 @@
+//! Tests of the real binary and the real program, in a real kernel. They need root, and are one
+//! binary because linking is slow. Run them with `cargo xtask test`.
+//!
+//! A test that needs what some kernels lack is marked `#[ignore = "needs fq"]`. It is reported as
+//! skipped on the host, and runs in the guests.
+
+mod support;
