@@ -12,3 +12,5 @@ pub mod rules;
 pub mod simulator;
 
 pub mod snapshot;
+
+pub mod views;
