@@ -3,6 +3,8 @@
 //! Settings flow one way, from text to validated [`rules`] to the [`kernel`]. Counters flow back
 //! into one [`snapshot`] type, which every view renders.
 
+pub mod gauge;
+
 pub mod kernel;
 
 pub mod net;

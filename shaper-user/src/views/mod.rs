@@ -6,6 +6,7 @@ mod events;
 mod flows;
 mod grid;
 mod json;
+pub mod live;
 pub mod metrics;
 #[cfg(test)]
 mod sample;
