@@ -1,7 +1,12 @@
 //! Builds, tests, measures and packages shaper: `cargo xtask --help`.
 
+mod artifacts;
+mod bench;
+mod debian;
 mod ebpf;
+mod guest;
 mod shell;
+mod test;
 mod tools;
 
 use std::process::ExitCode;
@@ -9,29 +14,46 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::Parser;
 
+use crate::shell::Run;
+
 /// Builds, tests, measures and packages shaper. Each task installs what it lacks, and says so.
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
     /// Compile the eBPF programs into shaper-user/ebpf/shaper.o
     BuildEbpf(ebpf::Options),
+    /// Limit a bursty flow and a polite one between two private namespaces, and show the result
+    Demo,
+    /// Run the lints and the tests, on this kernel and on Debian's under QEMU
+    Test(test::Options),
+    /// Measure shaper beside its peers, and print Markdown tables
+    Bench(bench::Options),
+    /// Run a command as root on one of Debian's kernels under QEMU
+    Guest(guest::Options),
 }
 
-fn run() -> Result<()> {
+fn demo() -> Result<()> {
+    debian::install(&[("ip", "iproute2")])?;
+    shell::as_root_with_path(&[artifacts::build_driver("demo", "dev")?])?.run()
+}
+
+fn run() -> Result<ExitCode> {
     if ebpf::is_rustc_wrapper() {
-        return ebpf::wrap_rustc();
+        ebpf::wrap_rustc()?;
     }
     match Task::parse() {
-        Task::BuildEbpf(options) => ebpf::run(&options),
+        Task::BuildEbpf(options) => ebpf::run(&options)?,
+        Task::Demo => demo()?,
+        Task::Test(options) => return test::run(&options),
+        Task::Bench(options) => bench::run(&options)?,
+        Task::Guest(options) => return guest::run(&options),
     }
+    Ok(ExitCode::SUCCESS)
 }
 
 fn main() -> ExitCode {
-    match run() {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("error: {error:#}");
-            ExitCode::FAILURE
-        }
-    }
+    run().unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        ExitCode::FAILURE
+    })
 }

@@ -10,6 +10,8 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 
+use crate::debian;
+
 /// The top of the checkout.
 pub fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask is a folder of the workspace")
@@ -37,13 +39,19 @@ pub fn cargo() -> Command {
     command
 }
 
-/// Looks for a program on PATH, and in the folders that only root's PATH has.
+/// PATH, then the folders that only root's has, then the programs that were unpacked for tests.
+fn program_folders() -> Vec<PathBuf> {
+    let more = ["/usr/sbin".into(), "/sbin".into(), debian::unpacked_at("prometheus/usr/bin")];
+    env::split_paths(&env::var_os("PATH").unwrap_or_default()).chain(more).collect()
+}
+
+/// The PATH of tests and benchmarks.
+pub fn search_path() -> Result<String> {
+    Ok(env::join_paths(program_folders())?.to_string_lossy().into_owned())
+}
+
 pub fn find(program: &str) -> Option<PathBuf> {
-    let path = env::var_os("PATH").unwrap_or_default();
-    env::split_paths(&path)
-        .chain(["/usr/sbin".into(), "/sbin".into()])
-        .map(|dir| dir.join(program))
-        .find(|file| file.is_file())
+    program_folders().into_iter().map(|folder| folder.join(program)).find(|file| file.is_file())
 }
 
 /// A command that runs as root: through sudo, unless this process is root already.
@@ -54,6 +62,15 @@ pub fn as_root(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new("sudo");
     command.arg(program);
     command
+}
+
+/// A program and its arguments, as root, with the settings that sudo would take away.
+pub fn as_root_with_path(command: &[impl AsRef<OsStr>]) -> Result<Command> {
+    let kept = ["CARGO_HOME", "CARGO_TARGET_DIR", "RUSTUP_HOME", "RUSTUP_TOOLCHAIN", "SHAPER"];
+    let settings = kept.iter().filter_map(|name| Some(format!("{name}={}", env::var(name).ok()?)));
+    let mut root = as_root("env");
+    root.arg(format!("PATH={}", search_path()?)).args(settings).args(command);
+    Ok(root)
 }
 
 /// Runs a command to its end, with failure as an error that names it.

@@ -18,6 +18,9 @@ pub struct Options {
     /// Fewer and shorter rounds: a rough figure, soon
     #[arg(long)]
     pub quick: bool,
+    /// Print the names of the parts
+    #[arg(long)]
+    list: bool,
 }
 
 impl Options {
@@ -29,6 +32,10 @@ impl Options {
 
 fn main() -> Result<()> {
     let options = Options::parse();
+    if options.list {
+        PARTS.iter().for_each(|(name, _)| println!("{name}"));
+        return Ok(());
+    }
     let wanted = |(name, _): &&Part| options.part.as_ref().is_none_or(|part| part == name);
     if !PARTS.iter().any(|part| wanted(&part)) {
         let names: Vec<_> = PARTS.iter().map(|(name, _)| *name).collect();

@@ -1,0 +1,93 @@
+//! Programs and kernels from Debian's packages.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+    sync::Once,
+};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::shell::{Run, as_root, find, target_dir};
+
+/// A program, and the package that has it.
+pub type Need = (&'static str, &'static str);
+
+/// Installs the packages of the programs that are missing.
+pub fn install(needs: &[Need]) -> Result<()> {
+    let missing = needs.iter().filter(|(program, _)| find(program).is_none());
+    let packages: Vec<_> = missing.map(|(_, package)| *package).collect();
+    if packages.is_empty() {
+        return Ok(());
+    }
+    let list = packages.join(" ");
+    ensure!(has_apt(), "install what Debian calls {list}, and try again");
+    update();
+    eprintln!("installing with apt-get: {list}");
+    as_root("env")
+        .args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "install", "-qq", "--yes"])
+        .arg("--no-install-recommends")
+        .args(packages)
+        .read()
+        .map(drop)
+}
+
+fn has_apt() -> bool {
+    find("apt-get").is_some()
+}
+
+fn update() {
+    static UPDATE: Once = Once::new();
+    UPDATE.call_once(|| {
+        eprintln!("updating apt's list of packages");
+        // One broken source fails this, while the lists that matter may be fine.
+        if let Err(error) = as_root("apt-get").args(["update", "-qq"]).run() {
+            eprintln!("warning: {error:#}");
+        }
+    });
+}
+
+/// The packages on offer whose names start with `prefix`.
+pub fn offered(prefix: &str) -> Result<Vec<String>> {
+    if !has_apt() {
+        return Ok(Vec::new());
+    }
+    update();
+    let names = Command::new("apt-cache").args(["pkgnames", prefix]).read()?;
+    Ok(names.lines().map(str::to_owned).collect())
+}
+
+/// Where a package is unpacked under `name`, if it has been.
+pub fn unpacked_at(name: &str) -> PathBuf {
+    target_dir().join("debian-packages").join(name)
+}
+
+/// The files of a package, which is not installed: no service starts, and no boot menu changes.
+pub fn unpack(package: &str) -> Result<PathBuf> {
+    let folder = unpacked_at(package);
+    if !folder.exists() {
+        unpack_to(package, &folder, |_| Ok(()))?;
+    }
+    Ok(folder)
+}
+
+/// Unpacks a package and lets `finish` work on its files. `folder` appears whole or not at all.
+pub fn unpack_to(package: &str, folder: &Path, finish: impl Fn(&Path) -> Result<()>) -> Result<()> {
+    ensure!(has_apt(), "fetching Debian's package {package} needs apt-get");
+    let parent = folder.with_file_name("");
+    fs::create_dir_all(&parent)?;
+    let work = tempfile::tempdir_in(parent)?;
+    eprintln!("unpacking Debian's {package} into {}", folder.display());
+    let mut download = Command::new("apt-get");
+    download.args(["download", "-qq", "-oAPT::Sandbox::User=root", package]).current_dir(&work);
+    if !download.stderr(Stdio::null()).status()?.success() {
+        update();
+        download.run()?;
+    }
+    let archive = fs::read_dir(&work)?.next().context("apt-get fetched nothing")??.path();
+    let files = work.path().join("files");
+    Command::new("dpkg-deb").arg("--extract").arg(archive).arg(&files).run()?;
+    finish(&files)?;
+    Ok(fs::rename(files, folder)?)
+}

@@ -1,0 +1,168 @@
+//! Runs a command as root on one of Debian's kernels, under QEMU. The guest sees the host's files,
+//! cannot change them, and has no network device.
+
+mod kernel;
+
+use std::{
+    env, fs,
+    io::{BufRead, BufReader},
+    os::unix::fs::symlink,
+    path::Path,
+    process::{Command, ExitCode, Stdio},
+};
+
+use anyhow::{Context, Result};
+
+use self::kernel::Kernel;
+use crate::{
+    debian,
+    shell::{self, target_dir},
+};
+
+/// The oldest kernel that shaper supports, and a recent one.
+pub const KERNELS: [&str; 2] = ["6.1", "6.12"];
+const QEMU: &str = "qemu-system-x86_64";
+/// A working KVM boots in a second or two. A nested one may open and then never get there.
+const KVM_PROBE_SECONDS: u32 = 6;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// The series of Debian's kernel to boot
+    #[arg(long, default_value = KERNELS[1], value_parser = KERNELS)]
+    kernel: String,
+    /// Stop the guest after this many seconds
+    #[arg(long, default_value_t = Guest::TIME_LIMIT, value_name = "SECONDS")]
+    timeout: u32,
+    /// The command and its arguments. It has no input, and its errors go to standard output
+    #[arg(required = true, last = true)]
+    command: Vec<String>,
+}
+
+pub fn run(options: &Options) -> Result<ExitCode> {
+    let mut guest = Guest::require(&options.kernel)?;
+    guest.time_limit = options.timeout;
+    Ok(guest.run(&options.command, &env::current_dir()?, |line| println!("{line}"))?.into())
+}
+
+pub struct Guest {
+    kernel: Kernel,
+    kvm: bool,
+    time_limit: u32,
+}
+
+impl Guest {
+    const TIME_LIMIT: u32 = 1800;
+
+    /// None where apt offers no such kernel, or the host's programs would not run on it.
+    pub fn prepare(series: &str) -> Result<Option<Self>> {
+        if env::consts::ARCH != "x86_64" {
+            return Ok(None);
+        }
+        debian::install(&[(QEMU, "qemu-system-x86"), ("depmod", "kmod")])?;
+        let Some(kernel) = Kernel::fetch(series)? else { return Ok(None) };
+        Ok(Some(Self { kvm: kvm_works(&kernel)?, kernel, time_limit: Self::TIME_LIMIT }))
+    }
+
+    pub fn require(series: &str) -> Result<Self> {
+        Self::prepare(series)?.with_context(|| Self::why_not(series))
+    }
+
+    pub fn why_not(series: &str) -> String {
+        format!("the {series} guest needs an x86-64 host with Debian 12's packages on offer")
+    }
+
+    /// Boots, runs `command` in `folder`, hands over each line it prints, and returns its status.
+    pub fn run(&self, command: &[String], folder: &Path, mut each: impl FnMut(&str)) -> Result<u8> {
+        let work = tempfile::tempdir()?;
+        let work = work.path();
+        let words: Vec<_> = command.iter().map(|word| quoted(word)).collect();
+        let job = format!(
+            "export HOME=/root LANG=C.UTF-8 PATH={}\ncd {} && exec {}\n",
+            quoted(&shell::search_path()?),
+            quoted(&folder.to_string_lossy()),
+            words.join(" ")
+        );
+        fs::write(work.join("job"), job)?;
+        symlink(self.kernel.modules(), work.join("modules"))?;
+
+        let share = |tag: &str, path: &str| {
+            format!("local,mount_tag={tag},security_model=none,path={path}")
+        };
+        let mut qemu = qemu(&self.kernel, self.kvm, self.time_limit)
+            .current_dir(work)
+            .arg("-initrd")
+            .arg(self.kernel.initramfs(work)?)
+            .args(["-virtfs", &share("host", "/,readonly=on,multidevs=remap")])
+            .args(["-virtfs", &share("job", "."), "-serial", "file:console"])
+            .args(["-chardev", "stdio,id=output", "-device", "virtio-serial-pci"])
+            .args(["-device", "virtserialport,chardev=output"])
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()?;
+        for line in BufReader::new(qemu.stdout.take().context("QEMU's output")?).split(b'\n') {
+            each(&String::from_utf8_lossy(&line?));
+        }
+        let ended = qemu.wait()?;
+        let status = fs::read_to_string(work.join("status")).ok();
+        status.and_then(|status| status.trim().parse().ok()).with_context(|| {
+            let console = fs::read(work.join("console")).unwrap_or_default();
+            let how = if ended.code() == Some(124) { "ran out of time" } else { "stopped early" };
+            format!("the guest {how}; its console said:\n{}", String::from_utf8_lossy(&console))
+        })
+    }
+}
+
+fn qemu(kernel: &Kernel, kvm: bool, seconds: u32) -> Command {
+    let processor = if kvm { ["kvm", "host"] } else { ["tcg,thread=multi", "qemu64"] };
+    let mut command = Command::new("timeout");
+    command
+        .args(["--foreground", &seconds.to_string(), QEMU])
+        .args(["-accel", processor[0], "-cpu", processor[1], "-smp", "2", "-m", "3G"])
+        .args(["-nodefaults", "-nic", "none", "-display", "none", "-no-reboot", "-kernel"])
+        .arg(kernel.image())
+        // On a busy host the kernel would distrust the TSC, and fall back to a far slower clock.
+        .args([
+            "-append",
+            "console=ttyS0 quiet panic=-1 tsc=reliable no_timer_check mitigations=off",
+        ]);
+    command
+}
+
+/// Tries to boot with KVM, once for each boot of the host.
+fn kvm_works(kernel: &Kernel) -> Result<bool> {
+    if fs::File::options().read(true).write(true).open("/dev/kvm").is_err() {
+        return Ok(false);
+    }
+    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
+    let note = target_dir().join("kvm-probe");
+    if let Some(answer) = fs::read_to_string(&note).unwrap_or_default().strip_prefix(&boot) {
+        return Ok(answer == "true");
+    }
+    // With no root to mount, a kernel that gets that far panics, and QEMU exits.
+    let probe = qemu(kernel, true, KVM_PROBE_SECONDS).args(["-serial", "stdio"]).output()?;
+    let works = String::from_utf8_lossy(&probe.stdout).contains("Unable to mount root");
+    if !works {
+        eprintln!("KVM does not boot a kernel here, so guests are emulated");
+    }
+    fs::write(note, format!("{boot}{works}"))?;
+    Ok(works)
+}
+
+/// One word for a POSIX shell.
+fn quoted(word: &str) -> String {
+    format!("'{}'", word.replace('\'', r"'\''"))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::process::Command;
+
+    use crate::shell::Run;
+
+    #[test]
+    fn an_argument_reaches_the_job_as_it_was_typed() {
+        let word = "it's $HOME `id` \"a\\b\"\n*";
+        let script = format!("printf %s {}", super::quoted(word));
+        assert_eq!(Command::new("sh").args(["-c", &script]).read().unwrap(), word);
+    }
+}
