@@ -1,17 +1,21 @@
 //! The validated rule model. An `Option` is a key that was left out, so its default can follow
 //! the other keys when they change.
+//!
+//! The serde form of these types is kept in the kernel: see [`stored`] before changing one.
 
 use std::{ops::RangeInclusive, path::PathBuf, sync::Arc, time::Duration};
 
 use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
 
-use super::{Amount, Rate, Size};
+use super::{Amount, Kind, Rate, Size, stored};
 
 pub const MAX_RULES: usize = 64;
 pub const DEFAULT_MAX_FLOWS: u32 = 262_144;
+pub const DEFAULT_COLD_FACTOR: f64 = 3.0;
 
 /// Everything that shaper enforces on one interface.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Limits {
     pub max_flows: u32,
     pub hook: HookChoice,
@@ -24,7 +28,7 @@ impl Default for Limits {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum HookChoice {
     #[default]
     Auto,
@@ -32,7 +36,7 @@ pub enum HookChoice {
     Tc,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Rule {
     pub name: String,
     pub origin: Origin,
@@ -44,13 +48,13 @@ pub struct Rule {
 }
 
 /// What made a rule, which decides whether `apply` may remove it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Origin {
     Command,
     File,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Direction {
     #[default]
     Ingress,
@@ -60,7 +64,7 @@ pub enum Direction {
 }
 
 /// Which packets a rule applies to.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Matches {
     pub src: Set<IpNet>,
     pub dst: Set<IpNet>,
@@ -72,7 +76,7 @@ pub struct Matches {
 
 /// A value is in the set if `include` is empty or holds it, and `exclude` does not. So a packet
 /// that has no such field at all (ICMP has no port) is in just the sets with an empty `include`.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Set<T> {
     pub include: Vec<T>,
     pub exclude: Vec<T>,
@@ -90,11 +94,12 @@ impl<T> Set<T> {
     }
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Limit {
     pub per: Per,
     pub prefix4: u8,
     pub prefix6: u8,
+    #[serde(with = "stored::table")]
     pub table: Option<Arc<Table>>,
     /// Never `Per::Total`.
     pub fair: Option<Per>,
@@ -132,6 +137,13 @@ impl Limit {
         }
     }
 
+    /// What the limit counts. A rate of `0` or `unlimited` leaves that to the table.
+    pub fn kind(&self) -> Kind {
+        let subscribers = self.table.iter().flat_map(|table| &table.subscribers);
+        let mut rates = std::iter::once(self.rate).chain(subscribers.map(|row| row.rate));
+        rates.find_map(Rate::unit).unwrap_or(Kind::Bits)
+    }
+
     /// The burst of a bucket that runs at `rate`: the rule's own, or a subscriber's.
     pub fn burst_at(&self, rate: Rate, own: Option<Size>) -> Amount {
         let none = Amount::whole(rate.kind(), 0);
@@ -162,7 +174,7 @@ impl Limit {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Per {
     #[default]
     Flow,
@@ -171,28 +183,29 @@ pub enum Per {
     Total,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct WarmUp {
     /// At most a day.
     pub period: Duration,
     /// Above 1, and at most 1,000.
+    #[serde(with = "stored::float")]
     pub cold_factor: f64,
 }
 
 /// What moves a rule's rate between `rate` and `min_rate`.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Follow {
     pub min_rate: Rate,
     pub source: Source,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Source {
-    Gauge { gauge: GaugeSpec, low: f64, high: f64 },
+    Gauge { gauge: GaugeSpec, #[serde(with = "stored::float")] low: f64, #[serde(with = "stored::float")] high: f64 },
     Yield { to: String, above: Rate },
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum GaugeSpec {
     HostMemory,
     CgroupMemory(PathBuf),
@@ -202,7 +215,7 @@ pub enum GaugeSpec {
     Custom(String),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Over {
     Drop,
     Reject,
@@ -221,4 +234,11 @@ pub struct Subscriber {
     pub addresses: Vec<IpNet>,
     pub rate: Rate,
     pub burst: Option<Size>,
+}
+
+impl GaugeSpec {
+    /// Whether readings and marks are bytes of memory.
+    pub fn is_memory(&self) -> bool {
+        !matches!(self, Self::File(_) | Self::Custom(_))
+    }
 }

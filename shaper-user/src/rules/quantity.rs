@@ -2,8 +2,10 @@
 
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 /// What a limit counts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Kind {
     Bits,
     Packets,
@@ -11,7 +13,7 @@ pub enum Kind {
 }
 
 /// A number of bits, packets or connections.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Amount {
     pub kind: Kind,
     /// In millionths, so that `0.5pps` is exact.
@@ -35,7 +37,7 @@ impl Amount {
 }
 
 /// An amount in each period, as it was written: `600packets/min` is not `10pps`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Rate {
     Unlimited,
     /// A bare `0` is no bits a second.
@@ -46,6 +48,34 @@ pub enum Rate {
 }
 
 impl Rate {
+    /// A bare `0`.
+    pub const ZERO: Self = Self::zero(Kind::Bits);
+
+    pub const fn zero(kind: Kind) -> Self {
+        Self::Limited { amount: Amount::whole(kind, 0), period: Duration::from_secs(1) }
+    }
+
+    pub const fn is_zero(self) -> bool {
+        matches!(self, Self::Limited { amount, .. } if amount.millionths == 0)
+    }
+
+    /// The kind that the rate was written in: none for `unlimited` and a bare `0`.
+    pub fn unit(self) -> Option<Kind> {
+        (self != Self::Unlimited && self != Self::ZERO).then(|| self.kind())
+    }
+
+    /// Whether this is strictly faster than `other`, which is of the same kind.
+    pub fn exceeds(self, other: Self) -> bool {
+        match (self, other) {
+            (_, Self::Unlimited) => false,
+            (Self::Unlimited, _) => true,
+            (Self::Limited { amount, period }, Self::Limited { amount: other, period: time }) => {
+                amount.millionths.saturating_mul(time.as_nanos())
+                    > other.millionths.saturating_mul(period.as_nanos())
+            }
+        }
+    }
+
     /// An unlimited rule counts bytes.
     pub const fn kind(self) -> Kind {
         match self {
@@ -67,7 +97,7 @@ impl Rate {
 }
 
 /// The size of a burst or a queue. A bare `0` is no time.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Size {
     Amount(Amount),
     Time(Duration),
