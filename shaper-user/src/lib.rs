@@ -3,6 +3,14 @@
 //! Settings flow one way, from text to validated [`rules`] to the [`kernel`]. Counters flow back
 //! into one [`snapshot`] type, which every view renders.
 
+pub mod capture;
+
+pub mod cli;
+
+pub mod commands;
+
+mod files;
+
 pub mod gauge;
 
 pub mod kernel;

@@ -47,7 +47,9 @@ impl Parser<'_> {
 
     fn get<T>(&mut self, key: Key, parse: impl FnOnce(&str) -> Result<T, Invalid>) -> Option<T> {
         let parsed = parse(self.settings.text(key)?);
-        parsed.map_err(|fault| self.problems.push(Problem::new(key, format!("{key}: {fault}")))).ok()
+        parsed
+            .map_err(|fault| self.problems.push(Problem::new(key, format!("{key}: {fault}"))))
+            .ok()
     }
 
     /// Gets a key that `master` cannot do without.
@@ -245,7 +247,10 @@ fn gauge(text: &str, files: Files<'_>) -> Result<GaugeSpec, Invalid> {
     } else if let Some(custom) = after("custom:") {
         name(custom).map(GaugeSpec::Custom)
     } else {
-        refuse!("{} is not memory:host, memory:cgroup:PATH, memory:pid:N or file:PATH", quoted(text))
+        refuse!(
+            "{} is not memory:host, memory:cgroup:PATH, memory:pid:N or file:PATH",
+            quoted(text)
+        )
     }
 }
 
@@ -258,9 +263,7 @@ fn mark(text: &str, gauge: &GaugeSpec) -> Result<f64, Invalid> {
             _ => refuse!("{} is not from 0% to 100%", quoted(text)),
         }
     } else if !gauge.is_memory() {
-        plain(text)
-            .or_else(|| units::bytes(text).ok().map(|bytes| bytes as f64))
-            .ok_or_else(|| Invalid(format!("{} is not a number", quoted(text))))
+        units::number_or_bytes(text)
     } else if plain(text).is_some_and(|mark| mark != 0.0) {
         refuse!("{} has no unit; write memory as in 512MiB or 2GB", quoted(text))
     } else {

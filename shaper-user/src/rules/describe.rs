@@ -51,7 +51,8 @@ fn scope(matches: &Matches) -> String {
         all => format!("{} and {} more", items[..3].join(", "), all - 3),
     };
     let part = |(lead, items): &(&str, Vec<String>)| {
-        let include: Vec<_> = items.iter().map(String::as_str).filter(|i| !i.starts_with('!')).collect();
+        let include: Vec<_> =
+            items.iter().map(String::as_str).filter(|i| !i.starts_with('!')).collect();
         let exclude: Vec<_> = items.iter().filter_map(|item| item.strip_prefix('!')).collect();
         match (include.is_empty(), exclude.is_empty()) {
             (true, true) => String::new(),
@@ -74,7 +75,9 @@ fn sentence(limit: &Limit) -> String {
     match rate {
         Rate::Unlimited if limit.table.is_none() => return text + " is only counted",
         Rate::Unlimited => text += " is only counted",
-        _ if rate.is_zero() && rate.kind() == Kind::Connections => text += " may open no connection",
+        _ if rate.is_zero() && rate.kind() == Kind::Connections => {
+            text += " may open no connection"
+        }
         _ if rate.is_zero() => text += " may pass nothing",
         _ if limit.window => text += &format!(" has a quota of {}", both_units(rate)),
         _ => {
@@ -108,7 +111,11 @@ fn clauses(limit: &Limit) -> [Option<String>; 5] {
         limit.peak.map(|peak| format!("never faster than {}", both_units(peak))),
         limit.fair.map(|per| format!("with a fair share for {}", holder(limit, per))),
         limit.warm_up.map(|warm_up| {
-            format!("warming up from 1/{} of the rate over {}", warm_up.cold_factor, Time(warm_up.period))
+            format!(
+                "warming up from 1/{} of the rate over {}",
+                warm_up.cold_factor,
+                Time(warm_up.period)
+            )
         }),
         limit.follow.as_ref().map(|follow| {
             let when = match &follow.source {
@@ -128,7 +135,8 @@ fn clauses(limit: &Limit) -> [Option<String>; 5] {
 
 fn excess(limit: &Limit) -> String {
     let rate = limit.rate;
-    let what = if limit.kind() == Kind::Connections { "a connection over that" } else { "the excess" };
+    let what =
+        if limit.kind() == Kind::Connections { "a connection over that" } else { "the excess" };
     match limit.over {
         _ if limit.observe => format!("{what} is only counted (observe)"),
         Over::Drop => format!("{what} is dropped"),

@@ -203,7 +203,10 @@ impl<'a> Reader<'a> {
                     let meant = closest(typed, known.chain(nested.iter().copied()));
                     places.reported.extend(meant.and_then(Key::named));
                     let hint = meant.map(|key| format!("; did you mean `{key}`?"));
-                    (name.span(), format!("unknown key {}{}", quoted(typed), hint.unwrap_or_default()))
+                    (
+                        name.span(),
+                        format!("unknown key {}{}", quoted(typed), hint.unwrap_or_default()),
+                    )
                 }
             };
             self.faults.push(fault);

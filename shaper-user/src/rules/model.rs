@@ -201,8 +201,17 @@ pub struct Follow {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Source {
-    Gauge { gauge: GaugeSpec, #[serde(with = "stored::float")] low: f64, #[serde(with = "stored::float")] high: f64 },
-    Yield { to: String, above: Rate },
+    Gauge {
+        gauge: GaugeSpec,
+        #[serde(with = "stored::float")]
+        low: f64,
+        #[serde(with = "stored::float")]
+        high: f64,
+    },
+    Yield {
+        to: String,
+        above: Rate,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

@@ -65,7 +65,8 @@ impl Settings {
 
     /// Why `key` would have no use beside the other keys.
     pub(super) fn lacks(&self, key: Key) -> Option<&'static str> {
-        let delays = || self.text(Key::Over).is_some_and(|t| t.trim().eq_ignore_ascii_case("delay"));
+        let delays =
+            || self.text(Key::Over).is_some_and(|t| t.trim().eq_ignore_ascii_case("delay"));
         Some(match key {
             _ if key.is_of_limit() && self.allows() => "with `allow`, which sets no limit",
             Key::RateColumn | Key::RateUnit if !self.has(Key::Table) => "without `table`",

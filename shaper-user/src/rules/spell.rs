@@ -21,8 +21,7 @@ pub(super) const BITS: Ladder =
     Ladder { first: 1, step: 1000, names: &["bit", "kbit", "Mbit", "Gbit", "Tbit", "Pbit"] };
 pub(super) const BYTES: Ladder =
     Ladder { first: 8, step: 1000, names: &["B", "kB", "MB", "GB", "TB", "PB"] };
-const BINARY: Ladder =
-    Ladder { first: 8 * 1024, step: 1024, names: &["KiB", "MiB", "GiB", "TiB"] };
+const BINARY: Ladder = Ladder { first: 8 * 1024, step: 1024, names: &["KiB", "MiB", "GiB", "TiB"] };
 const PPS: Ladder = Ladder { first: 1, step: 1000, names: &["pps", "kpps", "Mpps", "Gpps"] };
 
 impl Ladder {

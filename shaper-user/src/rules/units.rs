@@ -73,6 +73,15 @@ pub(super) fn bytes(text: &str) -> Result<u64, Invalid> {
     })
 }
 
+/// Reads the reading of a gauge: a plain number, or an amount as its bytes.
+pub fn number_or_bytes(text: &str) -> Result<f64, Invalid> {
+    match (text.trim().parse::<f64>(), bytes(text)) {
+        (Ok(number), _) if number.is_finite() => Ok(number),
+        (_, Ok(bytes)) => Ok(bytes as f64),
+        _ => refuse!("{} is neither a number nor an amount of bytes", quoted(text)),
+    }
+}
+
 /// Runs a parser whose messages go on from the text: `"3mb" could be bits or bytes`.
 fn naming<T>(text: &str, parse: impl Fn(&str) -> Result<T, Invalid>) -> Result<T, Invalid> {
     parse(text.trim()).map_err(|Invalid(fault)| Invalid(format!("{} {fault}", quoted(text))))
@@ -190,10 +199,11 @@ impl Number {
             refuse!("is not a number; write 1500 or 1.5");
         }
         let fraction = fraction.trim_end_matches('0');
-        let digits = whole.chars().chain(fraction.chars()).filter_map(|c| c.to_digit(10)).try_fold(
-            0u128,
-            |sum, digit| sum.checked_mul(10)?.checked_add(digit.into()),
-        );
+        let digits = whole
+            .chars()
+            .chain(fraction.chars())
+            .filter_map(|c| c.to_digit(10))
+            .try_fold(0u128, |sum, digit| sum.checked_mul(10)?.checked_add(digit.into()));
         let (Some(digits), Ok(places)) = (digits, i8::try_from(fraction.len())) else {
             refuse!("has too many digits")
         };
@@ -269,7 +279,8 @@ impl Unit {
                 if ambiguous {
                     refuse!("could be bits or bytes; write {prefix}bit or {prefix}byte");
                 }
-                let (factor, timing) = if base == "B" { (8, Timing::None) } else { (factor, timing) };
+                let (factor, timing) =
+                    if base == "B" { (8, Timing::None) } else { (factor, timing) };
                 return Ok(Self { kind, factor: factor * scale, timing });
             }
         }

@@ -70,21 +70,26 @@ fn matches(matches: &Matches, problems: &mut Vec<Problem>) {
 }
 
 fn combinations(limit: &Limit, problems: &mut Vec<Problem>) {
+    use Key::{
+        Burst, Fair, Gauge, Initial, Overhead, Peak, Prefix4, Prefix6, Table, WarmUp, Window,
+        YieldTo,
+    };
+
     let source = limit.follow.as_ref().map(|follow| &follow.source);
     let given = |key| match key {
-        Key::Table => limit.table.is_some(),
-        Key::Fair => limit.fair.is_some(),
-        Key::Burst => limit.burst.is_some(),
-        Key::Initial => limit.initial.is_some(),
-        Key::Peak => limit.peak.is_some(),
-        Key::Window => limit.window,
-        Key::WarmUp => limit.warm_up.is_some(),
-        Key::Gauge => matches!(source, Some(Source::Gauge { .. })),
-        Key::YieldTo => matches!(source, Some(Source::Yield { .. })),
+        Table => limit.table.is_some(),
+        Fair => limit.fair.is_some(),
+        Burst => limit.burst.is_some(),
+        Initial => limit.initial.is_some(),
+        Peak => limit.peak.is_some(),
+        Window => limit.window,
+        WarmUp => limit.warm_up.is_some(),
+        Gauge => matches!(source, Some(Source::Gauge { .. })),
+        YieldTo => matches!(source, Some(Source::Yield { .. })),
         Key::Over => limit.over != Over::Drop,
-        Key::Overhead => limit.overhead != 0,
-        Key::Prefix4 => limit.prefix4 != Limit::new(limit.rate).prefix4,
-        Key::Prefix6 => limit.prefix6 != Limit::new(limit.rate).prefix6,
+        Overhead => limit.overhead != 0,
+        Prefix4 => limit.prefix4 != Limit::new(limit.rate).prefix4,
+        Prefix6 => limit.prefix6 != Limit::new(limit.rate).prefix6,
         _ => unreachable!("`{key}` is in no combination"),
     };
     let by_address = |per| matches!(per, Per::Src | Per::Dst);
@@ -92,9 +97,8 @@ fn combinations(limit: &Limit, problems: &mut Vec<Problem>) {
     let kind = limit.kind();
     let per = format!("`per` {}", limit.per);
 
-    use Key::*;
     let clashes: [(bool, &[Key], &str); 11] = [
-        (limit.per != self::Per::Total, &[Fair], &format!("{per}; it shares out a `per` total")),
+        (limit.per != Per::Total, &[Fair], &format!("{per}; it shares out a `per` total")),
         (!by_address(limit.per), &[Table], &format!("{per}; it needs `per` src or dst")),
         (
             !by_address(limit.fair.unwrap_or(limit.per)),
@@ -106,11 +110,15 @@ fn combinations(limit: &Limit, problems: &mut Vec<Problem>) {
         (given(Window), &[Burst, Initial, Peak, WarmUp, Gauge, YieldTo], "`window`"),
         (delays, &[Fair, Window], "`over` delay"),
         (kind == Kind::Connections, &[Fair], "a rate of connections"),
-        (kind == Kind::Connections && delays, &[Over], "a rate of connections if it is delay"),
+        (
+            kind == Kind::Connections && delays,
+            &[Key::Over],
+            "a rate of connections, if it is `delay`",
+        ),
         (kind != Kind::Bits, &[Overhead], &format!("a rate of {kind}")),
         (
-            limit.rate == self::Rate::Unlimited && !given(Table),
-            &[Fair, Peak, Window, WarmUp, Gauge, YieldTo, Over],
+            limit.rate == Rate::Unlimited && !given(Table),
+            &[Fair, Peak, Window, WarmUp, Gauge, YieldTo, Key::Over],
             "an unlimited `rate`, which only counts",
         ),
     ];
@@ -182,7 +190,9 @@ fn order(limit: &Limit, problems: &mut Vec<Problem>) {
         }
     }
     match limit.peak {
-        Some(Rate::Unlimited) => fault(Key::Peak, "`peak` cannot be unlimited; leave it out".into()),
+        Some(Rate::Unlimited) => {
+            fault(Key::Peak, "`peak` cannot be unlimited; leave it out".into())
+        }
         Some(peak) if peak.is_zero() || runs && !peak.exceeds(rate) => {
             fault(Key::Peak, format!("`peak` ({peak}) must be above `rate` ({rate})"));
         }
@@ -197,10 +207,16 @@ fn order(limit: &Limit, problems: &mut Vec<Problem>) {
         Source::Gauge { gauge, low, high } => {
             let [from, to] = [*low, *high].map(|mark| spell::mark(gauge, mark));
             if low >= high {
-                fault(Key::GaugeLow, format!("`gauge-low` ({from}) must be below `gauge-high` ({to})"));
+                fault(
+                    Key::GaugeLow,
+                    format!("`gauge-low` ({from}) must be below `gauge-high` ({to})"),
+                );
             } else if gauge.is_memory() && *high > host_memory() {
                 let host = (host_memory() / f64::from(1 << 20)).floor();
-                fault(Key::GaugeHigh, format!("`gauge-high` ({to}) is above the host's memory ({host}MiB)"));
+                fault(
+                    Key::GaugeHigh,
+                    format!("`gauge-high` ({to}) is above the host's memory ({host}MiB)"),
+                );
             }
         }
         Source::Yield { above: Rate::Unlimited, .. } => {
@@ -227,17 +243,21 @@ pub(super) fn together(rules: &[Rule]) -> Vec<(usize, Problem)> {
         if let Some(message) = yielding(rule, rules) {
             fault(Key::YieldTo, message);
         }
-        if rule.enabled && rule.limit.as_ref().is_some_and(|l| matches!(l.over, Over::Delay { .. })) {
+        if rule.enabled && rule.limit.as_ref().is_some_and(|l| matches!(l.over, Over::Delay { .. }))
+        {
             let ways = Region::each_way(rule);
             let meet = |(a, b): (&Option<Region>, &Option<Region>)| {
                 a.as_ref().zip(b.as_ref()).is_some_and(|(a, b)| a.meets(b))
             };
             if let Some((other, _)) = queues.iter().find(|(_, at)| at.iter().zip(&ways).any(meet)) {
                 let other = quoted(&other.name);
-                fault(Key::Over, format!(
-                    "at most one `delay` rule may match a packet, and both {other} and {name} can; \
+                fault(
+                    Key::Over,
+                    format!(
+                        "at most one `delay` rule may match a packet, and both {other} and {name} can; \
                      narrow one, or exclude the other's traffic with `!`"
-                ));
+                    ),
+                );
             }
             queues.push((rule, ways));
         }

@@ -61,7 +61,12 @@ impl Layout {
                     continue;
                 } else if std::mem::take(&mut first) && rate_column.is_none() && is_row(&header) {
                     let header = StringRecord::from(vec!["name", "address", "rate", "burst"]);
-                    return Ok(Self { delimiter, body: 0, columns: [0, 1, 2, 3].map(Some), header });
+                    return Ok(Self {
+                        delimiter,
+                        body: 0,
+                        columns: [0, 1, 2, 3].map(Some),
+                        header,
+                    });
                 }
                 let cells: Vec<_> = header.iter().map(folded).collect();
                 let column = |name: &&str| cells.iter().position(|cell| cell == name);
@@ -102,7 +107,9 @@ impl Layout {
             return Ok(None);
         } else if record.iter().skip(self.header.len()).any(|cell| !cell.trim().is_empty()) {
             let delimiter = char::from(self.delimiter);
-            refuse!("the row has more cells than the header; quote a cell that holds {delimiter:?}");
+            refuse!(
+                "the row has more cells than the header; quote a cell that holds {delimiter:?}"
+            );
         }
         Ok(Some(self.columns.map(|at| at.and_then(|at| record.get(at)).map_or("", bare))))
     }

@@ -194,7 +194,12 @@ impl<'a> Rows<'a> {
         }
         let index = self.subscribers.len();
         free.insert((index, at));
-        self.subscribers.push(Subscriber { name: String::new(), addresses: Vec::new(), rate, burst });
+        self.subscribers.push(Subscriber {
+            name: String::new(),
+            addresses: Vec::new(),
+            rate,
+            burst,
+        });
         Ok(index)
     }
 }
@@ -249,7 +254,11 @@ fn rate_of(cell: &str, unit: Option<&str>, semicolons: bool) -> Result<Rate, Inv
 
 /// A spreadsheet that separates cells with semicolons writes decimals with a comma.
 fn point(cell: &str, semicolons: bool) -> Cow<'_, str> {
-    if semicolons && !may_group(cell, ',') { cell.replacen(',', ".", 1).into() } else { cell.into() }
+    if semicolons && !may_group(cell, ',') {
+        cell.replacen(',', ".", 1).into()
+    } else {
+        cell.into()
+    }
 }
 
 /// Whether `mark` stands where a separator of thousands could.
