@@ -35,6 +35,7 @@ enum Command {
     Check(commands::check::Args),
     Show(commands::show::Args),
     Replay(commands::replay::Args),
+    Doctor(commands::doctor::Args),
 }
 
 impl Cli {
@@ -50,6 +51,7 @@ impl Cli {
             Command::Check(args) => commands::check::run(args),
             Command::Show(args) => commands::show::run(args),
             Command::Replay(args) => commands::replay::run(args),
+            Command::Doctor(args) => commands::doctor::run(args),
         }
     }
 }

@@ -7,8 +7,12 @@ pub mod host;
 pub mod packet;
 pub mod pair;
 pub mod report;
+pub mod route;
+pub mod stalls;
+pub mod stranger;
 mod sys;
 pub mod tcp;
+pub mod tun;
 pub mod udp;
 pub mod wire;
 

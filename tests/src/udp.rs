@@ -70,6 +70,12 @@ impl Sender {
         Self { frame, ..self }
     }
 
+    /// Sets a socket option that takes one `int`, such as `SO_PRIORITY` or `UDP_SEGMENT`.
+    pub fn option(self, level: i32, option: i32, value: i32) -> Result<Self> {
+        sys::set_option(self.socket.as_fd(), level, option, value)?;
+        Ok(self)
+    }
+
     /// Sends `packets` back to back.
     pub fn burst(&self, packets: u64) -> Result<Sent> {
         self.send(packets, Duration::ZERO)

@@ -6,6 +6,7 @@ mod change;
 pub mod check;
 pub mod confirm;
 pub mod detach;
+pub mod doctor;
 mod flags;
 pub mod replay;
 pub mod set;

@@ -23,7 +23,7 @@ const XDP_FLAGS_DRV_MODE: u32 = 1 << 2;
 const XDP_FLAGS_REPLACE: u32 = 1 << 4;
 
 /// One of something for each of shaper's places on an interface.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Hooks<T> {
     pub xdp: Option<T>,
     pub ingress: Option<T>,
@@ -31,6 +31,13 @@ pub struct Hooks<T> {
     /// Runs twice on a packet that is to wait. As the last ingress filter it returns -1 to send the
     /// packet to the ifb device, or else 0. On that device's egress it sets the departure time.
     pub redirect: Option<T>,
+}
+
+// Deriving it would ask `T` for a default, and a descriptor has none.
+impl<T> Default for Hooks<T> {
+    fn default() -> Self {
+        Self { xdp: None, ingress: None, egress: None, redirect: None }
+    }
 }
 
 /// Native XDP cannot be had on this interface, for this reason.

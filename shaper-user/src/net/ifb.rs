@@ -1,5 +1,7 @@
 //! The ifb device on which an interface's incoming packets wait: only a sender has a queue.
 
+use std::path::Path;
+
 use anyhow::{Context, Result, bail};
 use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL};
 use netlink_packet_route::{
@@ -58,7 +60,7 @@ impl Net {
         let ifb = match self.ifb_of(link)? {
             Some(ifb) => ifb,
             None => {
-                let ifb = self.create_ifb(link)?;
+                let ifb = self.without_spare_ifbs(|net| net.create_ifb(link))?;
                 undo.push(vec![delete(&ifb)]);
                 ifb
             }
@@ -72,7 +74,28 @@ impl Net {
         Ok(ifb)
     }
 
-    pub(super) fn create_ifb(&mut self, link: &Link) -> Result<Link> {
+    /// Runs `work`, which may load the ifb module. Unless it is configured not to, that module makes
+    /// `ifb0` and `ifb1` as it loads, and nobody has asked for those.
+    pub(super) fn without_spare_ifbs<T>(
+        &mut self,
+        work: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<T> {
+        let mut absent = Vec::new();
+        for name in ["ifb0", "ifb1"] {
+            if !Path::new("/sys/module/ifb").exists() && self.find_by_name(name)?.is_none() {
+                absent.push(name);
+            }
+        }
+        let outcome = work(self);
+        for name in absent {
+            if let Some(spare) = self.find_by_name(name)?.filter(|spare| !spare.up) {
+                self.change(&[delete(&spare)])?;
+            }
+        }
+        outcome
+    }
+
+    fn create_ifb(&mut self, link: &Link) -> Result<Link> {
         let name = name(link.index);
         let attributes = vec![
             LinkAttribute::IfName(name.clone()),

@@ -10,6 +10,7 @@ mod fq;
 mod hooks;
 mod ifb;
 mod link;
+mod probe;
 mod qdisc;
 mod socket;
 mod watch;
@@ -33,6 +34,7 @@ pub use self::{
     fq::{NoFq, Queue},
     hooks::{Hooks, NoNativeXdp},
     link::Link,
+    probe::{XdpSupport, xdp_support},
     watch::LinkWatch,
 };
 

@@ -5,3 +5,4 @@
 //! skipped on the host, and runs in the guests.
 
 mod support;
+mod net;

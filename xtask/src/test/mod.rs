@@ -22,6 +22,7 @@ pub const PROGRAMS: &[Need] = &[
     ("ethtool", "ethtool"),
     ("ping", "iputils-ping"),
     ("iperf3", "iperf3"),
+    ("wg", "wireguard-tools"),
     ("nft", "nftables"),
     ("iptables", "iptables"),
     ("bpftool", "bpftool"),

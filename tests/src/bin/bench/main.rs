@@ -1,12 +1,15 @@
 //! The benchmarks. Run them with `cargo xtask bench`; they print Markdown tables.
 
+mod queueing;
+mod tcp;
+
 use anyhow::{Result, bail};
 use clap::Parser;
 
 /// A part's name, and the function that measures and prints it.
 type Part = (&'static str, fn(&Options) -> Result<()>);
 
-const PARTS: &[Part] = &[];
+const PARTS: &[Part] = &[("tcp", tcp::run), ("guest-queueing", queueing::run)];
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask bench")]
