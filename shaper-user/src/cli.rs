@@ -34,8 +34,16 @@ enum Command {
     Apply(commands::apply::Args),
     Check(commands::check::Args),
     Show(commands::show::Args),
+    Stats(commands::stats::Args),
+    Flows(commands::flows::Args),
+    Events(commands::events::Args),
     Replay(commands::replay::Args),
     Doctor(commands::doctor::Args),
+    Serve(commands::serve::Args),
+    Upgrade(commands::upgrade::Args),
+    Completions(commands::completions::Args),
+    #[command(hide = true)]
+    Manpages(commands::completions::ManpagesArgs),
 }
 
 impl Cli {
@@ -50,8 +58,15 @@ impl Cli {
             Command::Apply(args) => commands::apply::run(args),
             Command::Check(args) => commands::check::run(args),
             Command::Show(args) => commands::show::run(args),
+            Command::Stats(args) => commands::stats::run(args),
+            Command::Flows(args) => commands::flows::run(args),
+            Command::Events(args) => commands::events::run(args),
             Command::Replay(args) => commands::replay::run(args),
             Command::Doctor(args) => commands::doctor::run(args),
+            Command::Serve(args) => commands::serve::run(args),
+            Command::Upgrade(args) => commands::upgrade::run(args),
+            Command::Completions(args) => commands::completions::run(args),
+            Command::Manpages(args) => commands::completions::manpages(args),
         }
     }
 }

@@ -19,6 +19,8 @@ pub mod net;
 
 pub mod rules;
 
+pub mod serve;
+
 pub mod simulator;
 
 pub mod snapshot;

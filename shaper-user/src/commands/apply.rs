@@ -83,7 +83,7 @@ impl Fate {
     const ALL: [Self; 5] =
         [Self::Added, Self::Changed, Self::Removed, Self::Unchanged, Self::Pending];
 
-    fn word(self) -> &'static str {
+    pub fn word(self) -> &'static str {
         ["added", "changed", "removed", "unchanged", "pending"][self as usize]
     }
 }

@@ -9,7 +9,10 @@ use super::{
     table::figures,
     text::{self, escaped},
 };
-use crate::snapshot::{Flow, Key};
+use crate::{
+    rules::protocol_name,
+    snapshot::{Flow, Key},
+};
 
 /// One row a key, in the order given.
 pub fn flow_table(flows: &[Flow]) -> String {
@@ -58,13 +61,7 @@ fn end(net: IpNet, port: Option<u16>) -> String {
 }
 
 fn protocol(number: u8) -> String {
-    match number {
-        1 => "icmp".into(),
-        6 => "tcp".into(),
-        17 => "udp".into(),
-        58 => "icmpv6".into(),
-        other => format!("proto {other}"),
-    }
+    protocol_name(number).map_or_else(|| format!("proto {number}"), Into::into)
 }
 
 #[cfg(test)]

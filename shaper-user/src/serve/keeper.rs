@@ -1,0 +1,160 @@
+//! Keeps the rule file in force: at the start, on SIGHUP, and on interfaces that appear.
+
+use std::{collections::HashMap, convert::Infallible, path::PathBuf, time::Duration};
+
+use anyhow::Result;
+use sd_notify::NotifyState;
+use tokio::{
+    signal::unix::Signal,
+    sync::watch,
+    time::{self, MissedTickBehavior},
+};
+
+use super::{blocking, tell_systemd};
+use crate::{
+    commands::apply::{Fate, Options, Report, apply},
+    kernel::Session,
+    net::Net,
+    refuse,
+    rules::Config,
+    views::{metrics::ConfigHealth, text::escaped},
+};
+
+const RETRY: Duration = Duration::from_secs(5);
+
+/// An index and a name: an interface that is made anew changes the one, and a renamed the other.
+type Identity = (u32, String);
+
+pub(super) struct Keeper {
+    path: PathBuf,
+    /// The last version of the file that came into force.
+    config: Config,
+    /// Each interface that has been seen, and why it has not got its rules if it has not.
+    links: HashMap<Identity, Result<(), String>>,
+    /// Whether the last listing of the interfaces, and the last reload, succeeded.
+    listed: bool,
+    reloaded: bool,
+    health: watch::Sender<Option<ConfigHealth>>,
+}
+
+impl Keeper {
+    pub fn start(path: PathBuf, health: watch::Sender<Option<ConfigHealth>>) -> Result<Self> {
+        let config = Config { sections: Vec::new() };
+        let mut keeper =
+            Self { path, config, links: HashMap::new(), listed: true, reloaded: true, health };
+        keeper.load()?;
+        keeper.publish();
+        Ok(keeper)
+    }
+
+    pub async fn run(
+        mut self,
+        mut hangups: Signal,
+        mut changes: watch::Receiver<()>,
+    ) -> Infallible {
+        let mut retries = time::interval(RETRY);
+        retries.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        loop {
+            let job: fn(&mut Self) = tokio::select! {
+                _ = hangups.recv() => Self::reload,
+                _ = changes.changed() => |keeper| keeper.adopt_links(false),
+                _ = retries.tick(), if !self.settled() => |keeper| keeper.adopt_links(true),
+            };
+            self = blocking(move || {
+                job(&mut self);
+                self
+            })
+            .await;
+        }
+    }
+
+    fn load(&mut self) -> Result<()> {
+        let config = Config::load(&self.path)?;
+        if config.is_nameless() {
+            refuse!("the file has no [[interface]]; add one with a name or a pattern");
+        }
+        // Listed first, so that one that appears meanwhile counts as new.
+        let links = present()?;
+        let report = apply(&mut Session::open()?, &config, Options::default())?;
+        log_changes(&report);
+        log::info!("{}: {}", escaped(&self.path.to_string_lossy()), report.summary());
+        self.links = links.into_iter().map(|link| (link, Ok(()))).collect();
+        self.config = config;
+        Ok(())
+    }
+
+    fn reload(&mut self) {
+        let now = NotifyState::monotonic_usec_now();
+        tell_systemd(&Vec::from_iter([NotifyState::Reloading].into_iter().chain(now)));
+        let result = self.load();
+        if let Err(error) = &result {
+            log::error!("the reload failed, and the old rules stay: {error:#}");
+        }
+        self.reloaded = result.is_ok();
+        self.publish();
+        tell_systemd(&[NotifyState::Ready]);
+    }
+
+    /// Interfaces that have had their rules are left alone, so that changes by hand stay. Those
+    /// that failed wait for a `retry`, as a failed attempt can itself look like a change.
+    fn adopt_links(&mut self, retry: bool) {
+        let listing = present();
+        self.listed = listing.is_ok();
+        let links = match listing {
+            Ok(links) => links,
+            Err(error) => return log::error!("{error:#}"),
+        };
+        let mut earlier = std::mem::take(&mut self.links);
+        for link in links {
+            let before = earlier.remove(&link);
+            let (_, name) = &link;
+            let now = match &before {
+                Some(result) if result.is_ok() || !retry => result.clone(),
+                _ => self.adopt(name),
+            };
+            if let Err(why) = &now
+                && before.as_ref() != Some(&now)
+            {
+                log::error!("{} is without its rules: {why}", escaped(name));
+            }
+            self.links.insert(link, now);
+        }
+        self.publish();
+    }
+
+    fn settled(&self) -> bool {
+        self.listed && self.links.values().all(Result::is_ok)
+    }
+
+    fn adopt(&self, name: &str) -> Result<(), String> {
+        if !self.config.covers(name) {
+            return Ok(());
+        }
+        let options = Options { interface: Some(name), ..Options::default() };
+        let report =
+            Session::open().and_then(|mut session| apply(&mut session, &self.config, options));
+        report.map(|report| log_changes(&report)).map_err(|error| format!("{error:#}"))
+    }
+
+    fn publish(&self) {
+        let failed_interfaces = self.links.values().filter(|result| result.is_err()).count();
+        self.health.send_replace(Some(ConfigHealth { reloaded: self.reloaded, failed_interfaces }));
+        let status = match (self.reloaded, failed_interfaces) {
+            (false, _) => "the last reload failed; the earlier rules are in force",
+            (true, 0) => "the rule file is in force",
+            (true, _) => "some interfaces are without their rules",
+        };
+        tell_systemd(&[NotifyState::Status(status)]);
+    }
+}
+
+fn present() -> Result<Vec<Identity>> {
+    Ok(Net::open()?.links()?.into_iter().map(|link| (link.index, link.name)).collect())
+}
+
+fn log_changes(report: &Report) {
+    for (fate, line) in report.lines.iter().filter(|(fate, _)| *fate != Fate::Unchanged) {
+        log::info!("{} {line}", fate.word());
+    }
+    report.notes.iter().for_each(|note| log::info!("{note}"));
+}
