@@ -5,6 +5,7 @@ mod bench;
 mod debian;
 mod ebpf;
 mod guest;
+mod package;
 mod shell;
 mod test;
 mod tools;
@@ -28,6 +29,8 @@ enum Task {
     Test(test::Options),
     /// Measure shaper beside its peers, and print Markdown tables
     Bench(bench::Options),
+    /// Build the Debian package into target/package
+    Package,
     /// Run a command as root on one of Debian's kernels under QEMU
     Guest(guest::Options),
 }
@@ -46,6 +49,7 @@ fn run() -> Result<ExitCode> {
         Task::Demo => demo()?,
         Task::Test(options) => return test::run(&options),
         Task::Bench(options) => bench::run(&options)?,
+        Task::Package => package::run()?,
         Task::Guest(options) => return guest::run(&options),
     }
     Ok(ExitCode::SUCCESS)

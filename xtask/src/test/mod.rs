@@ -109,6 +109,9 @@ fn run_kernel_tests(options: &Options, binary: &Executable, tally: &mut Tally) -
 
     if options.kernel.is_none() {
         let slow = |name: &String| !options.quick && name.starts_with(SLOW);
+        if all.iter().any(slow) {
+            tally.check("package", crate::package::build_for_tests());
+        }
         let runs = [only(&[], &|name| !slow(name)), only(&["--include-ignored"], &slow)];
         for command in runs.into_iter().flatten() {
             tally.command("host", as_root_with_path(&command)?.current_dir(&binary.folder));
