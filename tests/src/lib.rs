@@ -3,6 +3,7 @@
 //!
 //! All of it needs root, and none of it touches the machine's own interfaces or mounts.
 
+pub mod daemon;
 pub mod host;
 pub mod packet;
 pub mod pair;
@@ -12,11 +13,13 @@ pub mod stalls;
 pub mod stranger;
 mod sys;
 pub mod tcp;
+pub mod terminal;
 pub mod tun;
 pub mod udp;
 pub mod wire;
 
 use std::{
+    path::{Path, PathBuf},
     sync::LazyLock,
     thread::{self, JoinHandle},
     time::{Duration, Instant},
@@ -29,6 +32,17 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 /// How long anything may take before it counts as never: enough for a loaded, emulated guest.
 pub const PATIENCE: Duration = Duration::from_secs(60);
+
+/// The top of the source tree.
+pub fn checkout() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("this is a folder of the workspace")
+}
+
+/// A path in the folder where cargo puts programs, as seen from a test.
+pub fn built(path: &str) -> PathBuf {
+    let test = std::env::current_exe().expect("the path of this program");
+    test.ancestors().nth(2).expect("a test is in deps/").join(path)
+}
 
 /// Waits until `condition` holds, and fails after [`PATIENCE`].
 pub fn wait_for(what: &str, mut condition: impl FnMut() -> Result<bool>) -> Result<()> {

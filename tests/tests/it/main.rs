@@ -4,5 +4,14 @@
 //! A test that needs what some kernels lack is marked `#[ignore = "needs fq"]`. It is reported as
 //! skipped on the host, and runs in the guests.
 
-mod support;
+mod docs;
+mod gauges;
+mod install;
+mod live;
+mod metrics;
 mod net;
+mod package;
+mod privilege;
+mod serve;
+mod support;
+mod views;

@@ -2,6 +2,7 @@
 
 mod queueing;
 mod tcp;
+mod views;
 
 use anyhow::{Result, bail};
 use clap::Parser;
@@ -9,7 +10,8 @@ use clap::Parser;
 /// A part's name, and the function that measures and prints it.
 type Part = (&'static str, fn(&Options) -> Result<()>);
 
-const PARTS: &[Part] = &[("tcp", tcp::run), ("guest-queueing", queueing::run)];
+const PARTS: &[Part] =
+    &[("tcp", tcp::run), ("views", views::run), ("guest-queueing", queueing::run)];
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask bench")]
