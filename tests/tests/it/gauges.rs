@@ -8,11 +8,12 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use shaper::kernel::Session;
 use shaper_tests::{
-    Host, Pair, SERVER, assert_near, built,
+    Host, Pair, SERVER, built,
     daemon::Daemon,
+    stalls::unless_stalled,
     udp::{Receiver, Sender},
     wait_for,
 };
@@ -48,18 +49,21 @@ fn the_rate_at_the_receiver_follows_the_memory_of_a_process() -> Result<()> {
     ))?;
     let receiver = Receiver::bind(&server, 9000)?;
     let sender = Sender::new(&client, (SERVER, 9000))?;
-    let follows = |expected: f64| -> Result<()> {
+    let mut follows = |text: Vec<u8>, expected: f64| -> Result<()> {
+        input.write_all(&text)?;
         let settled = SystemTime::now() + Duration::from_millis(500);
-        let sent = sender.pace(16e6, Duration::from_millis(2000))?;
+        let sent = sender.pace(16e6, Duration::from_millis(1500))?;
         let received = receiver.so_far().between(settled, sent.end);
-        assert_near("the rate", received.packets() as f64 / received.seconds(), expected, 0.15);
+        let rate = received.packets() as f64 / received.seconds();
+        ensure!((rate / expected - 1.0).abs() < 0.1, "{rate} packets a second, not {expected}");
         Ok(())
     };
-    follows(1000.0)?;
-    input.write_all(&vec![b'x'; 48 << 20])?;
-    follows(200.0)?;
-    input.write_all(&b"short\n".repeat(1 << 16))?;
-    follows(1000.0)?;
+    let (grow, shrink) = (|| vec![b'x'; 48 << 20], || b"short\n".repeat(1 << 16));
+    unless_stalled(|_| {
+        follows(shrink(), 1000.0)?;
+        follows(grow(), 200.0)?;
+        follows(shrink(), 1000.0)
+    })?;
     drop(input);
     Ok(process.wait().map(drop)?)
 }

@@ -57,3 +57,29 @@ fn restore() {
     let _ = terminal::disable_raw_mode();
     let _ = execute!(stdout(), terminal::LeaveAlternateScreen, cursor::Show);
 }
+
+#[cfg(test)]
+mod tests {
+    use std::{env, process::Command, thread};
+
+    use super::*;
+
+    /// Runs itself again on a terminal that `script` makes, and panics there.
+    #[test]
+    fn a_panic_on_any_thread_is_reported_on_a_restored_terminal() {
+        if env::var_os("ON_A_TERMINAL").is_some() {
+            let _screen = Screen::enter().unwrap();
+            thread::spawn(|| panic!("on purpose")).join().unwrap();
+        }
+        let output = Command::new("script")
+            .args(["--quiet", "--command", r#""$TEST" --nocapture "$NAME"; stty -a"#, "/dev/null"])
+            .env("TEST", env::current_exe().unwrap())
+            .env("NAME", thread::current().name().unwrap())
+            .envs([("ON_A_TERMINAL", "1"), ("SHELL", "/bin/sh")])
+            .output()
+            .unwrap();
+        let shown = String::from_utf8_lossy(&output.stdout);
+        let (_, after) = shown.split_once("\x1b[?1049l\x1b[?25h").expect(&shown);
+        assert!(after.contains("on purpose") && after.contains(" icanon"), "{shown:?}");
+    }
+}
