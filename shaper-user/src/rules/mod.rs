@@ -18,6 +18,8 @@ mod settings;
 mod spell;
 mod stored;
 mod table;
+#[cfg(test)]
+mod tests;
 mod text;
 pub mod units;
 mod validate;
