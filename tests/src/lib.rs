@@ -3,6 +3,7 @@
 //!
 //! All of it needs root, and none of it touches the machine's own interfaces or mounts.
 
+pub mod capture;
 pub mod daemon;
 pub mod host;
 pub mod packet;

@@ -12,6 +12,8 @@ mod metrics;
 mod net;
 mod package;
 mod privilege;
+mod replay;
+mod rules;
 mod serve;
 mod support;
 mod views;

@@ -27,6 +27,7 @@ pub const PROGRAMS: &[Need] = &[
     ("iptables", "iptables"),
     ("bpftool", "bpftool"),
     ("setpriv", "util-linux"),
+    ("strace", "strace"),
     ("tmux", "tmux"),
     ("curl", "curl"),
     ("git", "git"),
