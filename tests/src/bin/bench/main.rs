@@ -1,5 +1,6 @@
 //! The benchmarks. Run them with `cargo xtask bench`; they print Markdown tables.
 
+mod commands;
 mod queueing;
 mod tcp;
 mod views;
@@ -10,8 +11,12 @@ use clap::Parser;
 /// A part's name, and the function that measures and prints it.
 type Part = (&'static str, fn(&Options) -> Result<()>);
 
-const PARTS: &[Part] =
-    &[("tcp", tcp::run), ("views", views::run), ("guest-queueing", queueing::run)];
+const PARTS: &[Part] = &[
+    ("tcp", tcp::run),
+    ("commands", commands::run),
+    ("views", views::run),
+    ("guest-queueing", queueing::run),
+];
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask bench")]
