@@ -8,10 +8,17 @@ use std::{
     env, fs,
     os::unix::fs::symlink,
     path::{Path, PathBuf},
+    time::Duration,
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use shaper_tests::{Host, Outcome, Pair, built, checkout, daemon::Daemon, packet, shaper_binary};
+use shaper_tests::{
+    Host, Outcome, Pair, built,
+    capture::{ETHERNET, Pcap},
+    checkout,
+    daemon::Daemon,
+    packet, shaper_binary,
+};
 
 use crate::install::unit_settings;
 
@@ -160,13 +167,10 @@ impl Reader {
     }
 }
 
-/// A pcap of ten Ethernet frames, a second apart.
 fn capture_file() -> Vec<u8> {
-    let words = |words: &[u32]| words.iter().flat_map(|w| w.to_le_bytes()).collect::<Vec<_>>();
-    let frame = packet::udp("10.0.0.1:5000", "10.0.0.2:443", 100);
-    let records =
-        (0..10).flat_map(|second| [words(&[second, 0, 100, 100]), frame.clone()].concat());
-    words(&[0xa1b2_c3d4, 0x0004_0002, 0, 0, 65535, 1]).into_iter().chain(records).collect()
+    let (mut pcap, frame) = (Pcap::new(ETHERNET), packet::udp("10.0.0.1:5", "10.0.0.2:443", 100));
+    (0..10).for_each(|second| pcap.add(Duration::from_secs(second), &frame, frame.len()));
+    pcap.0
 }
 
 /// Follows the sections that queue packets, or those that do not.

@@ -1,8 +1,11 @@
 //! What watching costs: a scrape, and the live view.
 
-use std::{fs, net::Ipv4Addr, thread, time::Duration};
+use std::{
+    fs, thread,
+    time::{Duration, Instant},
+};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use shaper_tests::{
     IFACE, Pair,
     daemon::Daemon,
@@ -12,7 +15,7 @@ use shaper_tests::{
     wire::Wire,
 };
 
-use crate::Options;
+use crate::{Options, commands::open_flows};
 
 pub fn run(options: &Options) -> Result<()> {
     let mut table = Table::new("Watching", &["What", "Cost", "Target"]);
@@ -52,28 +55,19 @@ fn scrape(interfaces: usize, rules: usize) -> Result<Duration> {
 
 /// The share of a core that it takes at 80 by 24 once it is under way, while one flow is refused.
 fn live_view(flows: u32, seconds: u64) -> Result<f64> {
-    let Pair { client, server } = Pair::new()?;
+    let pair @ Pair { client, server } = &Pair::new()?;
     server.shaper(&format!("attach --iface {IFACE} --rate 1packet/h --max-flows {}", 2 * flows))?;
-    let wire = Wire::open(&client, IFACE)?;
-    let mut frame = packet::udp("10.0.0.1:1000", "10.0.0.2:9000", 100);
-    let keys = || anyhow::Ok(server.stats(IFACE)?.flow_table.context("no flow table")?.keys);
-    for source in 0..flows {
-        packet::set_source(&mut frame, Ipv4Addr::from(0x6440_0000 + source));
-        wire.send(&frame)?;
-        // Keys that come faster count as a flood, and get no bucket.
-        if source % 80 == 0 {
-            thread::sleep(Duration::from_millis(1));
-        }
-    }
-    anyhow::ensure!(keys()? >= u64::from(flows) * 99 / 100, "only {} keys got a bucket", keys()?);
+    open_flows(pair, flows)?;
+    let wire = Wire::open(client, IFACE)?;
+    let frame = packet::udp("10.0.0.1:1000", "10.0.0.2:9000", 100);
 
-    let terminal = Terminal::open(&server)?;
+    let terminal = Terminal::open(server)?;
     terminal.type_line("$SHAPER stats")?;
     terminal.wait_until("the flows' rates", |screen| {
         screen.lines().any(|line| line.contains("udp ") && line.contains("pps"))
     })?;
     let pid = terminal.job()?;
-    let (start, before) = (std::time::Instant::now(), cpu_seconds(pid)?);
+    let (start, before) = (Instant::now(), cpu_seconds(pid)?);
     while start.elapsed().as_secs() < seconds {
         wire.send(&frame)?;
         thread::sleep(Duration::from_millis(1));
