@@ -5,11 +5,11 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 
 use super::{change, flags::Trial};
 use crate::{
-    kernel::Session,
+    kernel::{InForce, Session},
     net::Link,
     refuse,
     rules::{self, Config, Invalid, Key, Limits, Origin, Rule, Settings, quoted},
@@ -159,24 +159,10 @@ pub fn apply(session: &mut Session, config: &Config, options: Options<'_>) -> Re
     let mut report = Report::default();
     let mut changes: Vec<(Link, Limits)> = Vec::new();
     for link in &links {
-        let (name, shown) = (link.name.as_str(), escaped(&link.name));
-        let (settings, rules) = config.for_interface(name)?;
         let in_force = session.in_force(link)?;
-        let on_trial = in_force.as_ref().is_some_and(|now| now.trial_left.is_some());
-        let broken = in_force.as_ref().is_some_and(|now| !now.whole);
-        let old = in_force.map(|now| now.limits).unwrap_or_default();
-        let covered = !rules.is_empty();
-        let new =
-            merge(&old, &settings, rules, options.prune).with_context(|| shown.to_string())?;
-        report.compare(name, &old, &new);
-        let bare = new.rules.is_empty() && old.rules.is_empty();
-        if bare || new == old && !(covered && (on_trial || broken)) {
-            continue;
-        }
-        if on_trial && options.trial.is_none() && !options.dry_run {
-            report.notes.push(format!("the trial on {shown} is over, and these rules stay"));
-        }
-        changes.push((link.clone(), new));
+        let limits = plan(&link.name, in_force, config, options, &mut report)
+            .with_context(|| escaped(&link.name).into_owned())?;
+        changes.extend(limits.map(|limits| (link.clone(), limits)));
     }
     let absent = |section: &&rules::Section| !links.iter().any(|link| section.covers(&link.name));
     for section in config.sections.iter().filter(absent).filter(|_| options.interface.is_none()) {
@@ -194,6 +180,42 @@ pub fn apply(session: &mut Session, config: &Config, options: Options<'_>) -> Re
         report.notes.extend(options.trial.map(change::trial_notice));
     }
     Ok(report)
+}
+
+/// The limits to install on one interface, unless it is to be left as it is.
+fn plan(
+    interface: &str,
+    in_force: Option<InForce>,
+    config: &Config,
+    options: Options<'_>,
+    report: &mut Report,
+) -> Result<Option<Limits>> {
+    let InForce { limits: old, trial_left, whole } =
+        in_force.unwrap_or(InForce { limits: Limits::default(), trial_left: None, whole: true });
+    let (settings, rules) = config.for_interface(interface)?;
+    let covered = !rules.is_empty();
+    let new = merge(&old, &settings, rules, options.prune)?;
+    report.compare(interface, &old, &new);
+    let same = new == old || new.rules.is_empty() && old.rules.is_empty();
+    if same && (!covered || whole && trial_left.is_none()) {
+        return Ok(None);
+    } else if trial_left.is_none() || options.trial.is_some() {
+        return Ok(Some(new));
+    }
+    // An unattended reload must not make a lock-out last that somebody is only trying.
+    let interface = escaped(interface);
+    if new.rules.iter().any(|rule| rule.origin == Origin::Command) {
+        if !same {
+            bail!(
+                "a trial is running, and this would keep it; run `shaper confirm`, or let it end"
+            );
+        }
+        report.notes.push(format!("the trial on {interface} goes on; `shaper confirm` keeps it"));
+        return Ok(None);
+    } else if !options.dry_run {
+        report.notes.push(format!("the trial on {interface} is over, and these rules stay"));
+    }
+    Ok(Some(new))
 }
 
 /// The file's rules, then those of `attach` that it does not name.

@@ -21,8 +21,9 @@ pub fn run(args: Args) -> Result<()> {
     let out = &mut io::stdout().lock();
     let mut count = 0;
     for section in &config.sections {
+        let interface = section.name.as_ref().map(|name| format!("{name} ")).unwrap_or_default();
         for rule in &section.rules {
-            writeln!(out, "{} {}: {}", section.label(), title(rule), rules::describe(rule))?;
+            writeln!(out, "{interface}{}: {}", title(rule), rules::describe(rule))?;
             count += 1;
         }
     }

@@ -17,7 +17,10 @@ impl RuleFlags {
 }
 
 fn flag(key: Key) -> Arg {
-    let arg = Arg::new(key.name()).long(key.name()).help(key.help()).help_heading(key.group());
+    let arg = Arg::new(key.name())
+        .long(key.name())
+        .help(key.help())
+        .help_heading((key != Key::Name).then_some(key.group()));
     let hint = if key == Key::Table { ValueHint::FilePath } else { ValueHint::Other };
     match key.shape() {
         Shape::Switch => arg

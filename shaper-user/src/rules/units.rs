@@ -217,6 +217,9 @@ impl Number {
                 rest = unit;
             }
         }
+        if rest.trim_start().starts_with(|c: char| c.is_ascii_digit()) {
+            refuse!("has a space in its number");
+        }
         Ok((Self { digits, exponent }, rest.trim()))
     }
 

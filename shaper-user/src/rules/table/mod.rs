@@ -7,6 +7,7 @@ use std::{borrow::Cow, collections::hash_map::Entry};
 use csv::StringRecord;
 use foldhash::HashMap;
 use ipnet::IpNet;
+use unicode_normalization::UnicodeNormalization;
 
 use self::layout::Layout;
 use super::{
@@ -53,7 +54,7 @@ impl Table {
         } else if rows.subscribers.is_empty() {
             refuse!("{label} has no subscribers");
         }
-        Ok(rows.finish())
+        Ok(Self { subscribers: rows.subscribers })
     }
 
     /// The table as [`Table::from_csv`] reads it.
@@ -88,9 +89,8 @@ struct Rows<'a> {
     text: &'a str,
     layout: &'a Layout,
     unit: Option<&'a str>,
-    /// Their names stay in `names` until the end.
     subscribers: Vec<Subscriber>,
-    /// The index of each subscriber, and where its first row is.
+    /// By the [`likeness`] of its name: the index of a subscriber, and where its first row is.
     names: HashMap<String, (usize, usize)>,
     /// The subscriber of each prefix, and where that row is.
     owners: HashMap<IpNet, (usize, usize)>,
@@ -116,24 +116,16 @@ impl<'a> Rows<'a> {
         }
     }
 
-    fn finish(mut self) -> Table {
-        for (name, (index, _)) in self.names {
-            self.subscribers[index].name = name;
-        }
-        Table { subscribers: self.subscribers }
-    }
-
     fn add(&mut self, record: &StringRecord, at: usize) -> Result<(), Invalid> {
         let Some([name, addresses, rate, burst]) = self.layout.cells(record)? else {
             return Ok(());
         };
         text::check_name(name, MAX_NAME_BYTES)?;
-        let addresses = prefixes(name, addresses)?;
+        let mut addresses = prefixes(name, addresses)?;
         let (unit, semicolons) = (self.unit, self.layout.delimiter == b';');
         let rate = cached(&mut self.rates, rate, |cell| rate_of(cell, unit, semicolons))?;
-        let burst = cached(&mut self.bursts, burst, |cell| point(cell, semicolons).parse())?;
+        let burst = cached(&mut self.bursts, burst, |cell| point(cell, semicolons)?.parse())?;
         let index = self.subscriber(name, rate, burst, at)?;
-        let mut addresses = addresses;
         let mut conflict = None;
         addresses.retain(|&prefix| match self.owners.entry(prefix) {
             Entry::Vacant(free) => {
@@ -164,12 +156,13 @@ impl<'a> Rows<'a> {
         burst: Option<Size>,
         at: usize,
     ) -> Result<usize, Invalid> {
-        let free = match self.names.entry(name.to_owned()) {
+        let free = match self.names.entry(likeness(name)) {
             Entry::Vacant(free) => free,
             Entry::Occupied(known) => {
                 let (index, first) = *known.get();
                 let known = &self.subscribers[index];
                 let differs = match (rate, burst) {
+                    _ if name != known.name => "spelling",
                     (Some(rate), _) if rate != known.rate => "rate",
                     (_, Some(_)) if burst != known.burst => "burst",
                     _ => return Ok(index),
@@ -195,7 +188,7 @@ impl<'a> Rows<'a> {
         let index = self.subscribers.len();
         free.insert((index, at));
         self.subscribers.push(Subscriber {
-            name: String::new(),
+            name: name.to_owned(),
             addresses: Vec::new(),
             rate,
             burst,
@@ -238,27 +231,40 @@ fn cached<T: Copy>(
 }
 
 fn rate_of(cell: &str, unit: Option<&str>, semicolons: bool) -> Result<Rate, Invalid> {
-    let number = point(cell, semicolons);
+    let number = point(cell, semicolons)?;
     let bare = number.replace(',', "").parse::<f64>().ok().filter(|bare| bare.is_finite());
     match (bare, unit) {
         (None, _) | (Some(0.0), None) => number.parse(),
         (Some(_), None) => {
             refuse!("the rate {} has no unit; write one, or give `rate-unit`", quoted(cell))
         }
-        (Some(_), Some(_)) if semicolons && may_group(cell, '.') => {
-            refuse!("in {} the point could mark thousands or decimals", quoted(cell))
-        }
         (Some(_), Some(unit)) => format!("{number} {unit}").parse(),
     }
 }
 
-/// A spreadsheet that separates cells with semicolons writes decimals with a comma.
-fn point(cell: &str, semicolons: bool) -> Cow<'_, str> {
-    if semicolons && !may_group(cell, ',') {
-        cell.replacen(',', ".", 1).into()
-    } else {
-        cell.into()
+/// A spreadsheet that separates cells with semicolons may write decimals with a comma, and
+/// thousands with a point.
+fn point(cell: &str, semicolons: bool) -> Result<Cow<'_, str>, Invalid> {
+    if !semicolons {
+        return Ok(cell.into());
+    } else if may_group(cell, '.') || may_group(cell, ',') {
+        refuse!(
+            "in {} the separator could mark thousands or decimals; write 1500 or 1,5",
+            quoted(cell)
+        );
     }
+    Ok(cell.replacen(',', ".", 1).into())
+}
+
+/// A name without what varies when it is typed twice: letter case, spacing, a last full stop,
+/// and the encoding of accents.
+fn likeness(name: &str) -> String {
+    let name = name.trim_end_matches('.');
+    if name.is_ascii() && !name.contains("  ") {
+        return name.to_ascii_lowercase();
+    }
+    let name = name.nfkc().collect::<String>().to_lowercase();
+    name.split_whitespace().collect::<Vec<_>>().join(" ")
 }
 
 /// Whether `mark` stands where a separator of thousands could.

@@ -56,6 +56,7 @@ fn a_bad_row_is_named_by_its_line() {
         ("cy,192.0.2.9,5pps", "the rate is in packets"),
         ("cy,192.0.2.9,1,500kbit", "the row has more cells than the header"),
         ("cy,198.51.100.7/24,1mbit", "198.51.100.0/24 belongs to another subscriber, on line 6"),
+        ("BO  Ltd.,192.0.2.9,20mbit", "\"BO  Ltd.\" has another spelling on line 6"),
         ("ann,192.0.2.9,2mbit", "\"ann\" has another rate on line 4"),
     ] {
         for newline in ["\n", "\r\n"] {
@@ -69,10 +70,11 @@ fn a_bad_row_is_named_by_its_line() {
 
 #[test]
 fn what_could_mean_two_things_is_refused() {
-    for rate in ["1,500", "1.500"] {
+    for rate in ["1,500", "1.500", "1.500 kbit"] {
         let text = format!("name;address;down mbps\nann;192.0.2.1;{rate}");
         assert_refused(read_megabits(&text), "could mark thousands or decimals");
     }
+    assert_refused(read("Zo\u{eb},::1,0\nZoe\u{308},::2,0\n"), "another spelling on line 1");
     assert_refused(read("name,address,rate,Rate\n"), "two columns are headed \"rate\"");
     assert_refused(read("name,address,up,down\n"), "name the column of rates with `rate-column`");
     assert_refused(read("who,where,what\nann,192.0.2.1,1mbit\n"), "no row is a header");

@@ -102,7 +102,7 @@ fn a_refusal_names_its_cause() {
         assert_refused(text.parse::<Size>(), cause);
     }
     assert_refused(units::time("1M"), "minutes or months");
-    assert_refused(units::time("1 5s"), "not a time");
+    assert_refused(units::time("1 5s"), "a space in its number");
 }
 
 #[test]

@@ -66,6 +66,28 @@ fn rules_added_by_hand_outlast_a_reload_unless_pruned() -> Result<()> {
 }
 
 #[test]
+fn a_reload_does_not_keep_a_rule_that_is_on_trial() -> Result<()> {
+    let host = host_with(&["eth0"])?;
+    apply(&host, &["eth0/a"], "")?;
+    host.shaper("attach -i eth0 --rate 0 --for 1h")?;
+    assert_says(&apply(&host, &["eth0/a"], "")?, "the trial on eth0 goes on");
+    host.write("shaper.toml", file(&["eth0/b"]))?;
+    assert_fails(host.try_shaper("apply shaper.toml")?, 1, "a trial is running");
+    assert_says(&host.shaper("apply shaper.toml --prune")?, "the trial on eth0 is over");
+    assert!(!host.shaper("show")?.contains("trial"));
+    Ok(())
+}
+
+#[test]
+fn a_trial_brings_back_the_rules_of_an_interface_that_it_cleared() -> Result<()> {
+    let host = host_with(&["eth0", "eth1"])?;
+    apply(&host, &["eth0/a", "eth1/b"], "")?;
+    let before = host.shaper("show")?;
+    assert_says(&apply(&host, &["eth0/a"], "--for 100ms")?, r#"removed   eth1 "b""#);
+    shaper_tests::wait_for("the earlier rules", || Ok(host.shaper("show")? == before))
+}
+
+#[test]
 fn one_bad_rule_refuses_the_whole_file() -> Result<()> {
     let host = host_with(&["eth0", "eth1"])?;
     apply(&host, &["eth0/a"], "")?;
