@@ -101,10 +101,11 @@ impl<'a> Reader<'a> {
             headers.push(header);
         }
         // Sections that are sound alone may still clash on an interface that a pattern covers too.
-        if self.faults.is_empty() {
+        let literal = |name: &str| glob::Pattern::escape(name) == name;
+        if self.faults.is_empty() && !names.iter().all(|name| literal(name)) {
             for (section, header) in config.sections.iter().zip(headers) {
                 let name = section.label();
-                if glob::Pattern::escape(name) == name
+                if literal(name)
                     && let Err(fault) = config.limits(name)
                 {
                     self.faults.push((header, format!("with the patterns that cover it: {fault}")));

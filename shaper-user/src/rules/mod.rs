@@ -37,5 +37,5 @@ pub use quantity::*;
 pub use settings::Settings;
 pub use spell::Time;
 pub use table::Columns;
-pub use text::Files;
+pub use text::{Files, is_command};
 pub use words::Word;

@@ -39,7 +39,12 @@ impl Files<'_> {
             Self::Forbidden => Path::new("/"),
         };
         match std::path::absolute(folder.join(path)) {
-            Ok(whole) if !path.is_empty() && whole.to_str().is_some_and(is_plain) => Ok(whole),
+            Ok(whole)
+                if !path.is_empty()
+                    && whole.to_str().is_some_and(|text| !text.contains(is_command)) =>
+            {
+                Ok(whole)
+            }
             _ => refuse!("{} is not a usable path", quoted(path)),
         }
     }
@@ -73,18 +78,17 @@ pub(super) fn line_at(text: &[u8], offset: usize) -> usize {
     1 + (0..offset.min(text.len())).filter(ends_line).count()
 }
 
-/// Whether text is free of what would move a terminal's cursor or reorder its line.
-pub(super) fn is_plain(text: &str) -> bool {
-    !text
-        .chars()
-        .any(|c| c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}'))
+/// Whether a terminal would obey this character, or reorder the line for it, instead of showing it.
+pub fn is_command(c: char) -> bool {
+    c.is_control()
+        || matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
 /// Checks the name of a rule, a subscriber or a gauge.
 pub(super) fn check_name(name: &str, most_bytes: usize) -> Result<(), Invalid> {
     if name.is_empty() {
         refuse!("the name is empty");
-    } else if !is_plain(name) {
+    } else if name.contains(is_command) {
         refuse!("the name {} holds a control character", quoted(name));
     } else if name.len() > most_bytes {
         refuse!("the name {} is longer than {most_bytes} bytes", quoted(name));

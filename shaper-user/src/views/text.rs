@@ -2,13 +2,8 @@
 
 use std::{borrow::Cow, time::Duration};
 
+pub(super) use crate::rules::is_command;
 use crate::snapshot::{RateNow, Unit};
-
-/// Whether a terminal would obey this character, or reorder the line for it, instead of showing it.
-pub(super) fn is_command(c: char) -> bool {
-    c.is_control()
-        || matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
-}
 
 /// A user's text on one line, with control characters spelled out.
 pub fn escaped(text: &str) -> Cow<'_, str> {
