@@ -5,10 +5,12 @@
 
 pub mod capture;
 pub mod daemon;
+pub mod headers;
 pub mod host;
 pub mod packet;
 pub mod pair;
 pub mod report;
+pub mod rig;
 pub mod route;
 pub mod stalls;
 pub mod stranger;
@@ -21,7 +23,7 @@ pub mod wire;
 
 use std::{
     path::{Path, PathBuf},
-    sync::LazyLock,
+    sync::{Barrier, LazyLock},
     thread::{self, JoinHandle},
     time::{Duration, Instant},
 };
@@ -80,4 +82,19 @@ pub fn pin_to_cpu(nth: usize) -> Result<()> {
     let mut one = CpuSet::new();
     one.set(cpus[nth % cpus.len()]);
     Ok(sched_setaffinity(None, &one)?)
+}
+
+/// Runs `work` on each of `count` CPUs at once, and gives it the number of its CPU.
+pub fn on_cpus<T: Send>(count: usize, work: impl Fn(usize) -> Result<T> + Sync) -> Result<Vec<T>> {
+    let ready = Barrier::new(count);
+    let on = |cpu| {
+        let pinned = pin_to_cpu(cpu);
+        ready.wait();
+        pinned.and_then(|()| work(cpu))
+    };
+    thread::scope(|scope| {
+        let threads: Vec<_> = (0..count).map(|cpu| scope.spawn(move || on(cpu))).collect();
+        let results = threads.into_iter().map(|thread| thread.join());
+        results.map(|result| result.unwrap_or_else(|panic| std::panic::resume_unwind(panic))).collect()
+    })
 }

@@ -3,7 +3,7 @@
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
-use etherparse::{IpHeaders, IpNumber, PacketBuilder, PacketBuilderStep};
+use etherparse::{IpHeaders, IpNumber, PacketBuilder, PacketBuilderStep, checksum::Sum16BitWords};
 
 use crate::pair::{CLIENT_MAC, SERVER_MAC};
 
@@ -120,8 +120,12 @@ pub fn mpls(frame: &[u8], labels: &[u32]) -> Vec<u8> {
     ethernet(0x8847, &stack.chain(frame[ETHERNET..].iter().copied()).collect::<Vec<_>>())
 }
 
-/// Rewrites the source of an untagged IPv4 frame. Its checksums go stale, which shaper does not
-/// look at; the receiving stack then drops it, and so never answers a made-up source.
+/// Rewrites the source of an untagged IPv4 frame with no options. The transport's checksum goes
+/// stale, which no limiter looks at; a stack drops it, and so never answers a made-up source.
 pub fn set_source(frame: &mut [u8], source: Ipv4Addr) {
-    frame[ETHERNET + 12..ETHERNET + 16].copy_from_slice(&source.octets());
+    let header = &mut frame[ETHERNET..ETHERNET + 20];
+    header[12..16].copy_from_slice(&source.octets());
+    header[10..12].fill(0);
+    let checksum = Sum16BitWords::new().add_slice(header).ones_complement();
+    header[10..12].copy_from_slice(&checksum.to_ne_bytes());
 }
