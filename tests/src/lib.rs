@@ -95,6 +95,8 @@ pub fn on_cpus<T: Send>(count: usize, work: impl Fn(usize) -> Result<T> + Sync) 
     thread::scope(|scope| {
         let threads: Vec<_> = (0..count).map(|cpu| scope.spawn(move || on(cpu))).collect();
         let results = threads.into_iter().map(|thread| thread.join());
-        results.map(|result| result.unwrap_or_else(|panic| std::panic::resume_unwind(panic))).collect()
+        results
+            .map(|result| result.unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+            .collect()
     })
 }

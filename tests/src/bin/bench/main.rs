@@ -1,6 +1,7 @@
 //! The benchmarks. Run them with `cargo xtask bench`; they print Markdown tables.
 
 mod commands;
+mod cpu;
 mod queueing;
 mod tcp;
 mod views;
@@ -12,6 +13,7 @@ use clap::Parser;
 type Part = (&'static str, fn(&Options) -> Result<()>);
 
 const PARTS: &[Part] = &[
+    ("cpu", cpu::run),
     ("tcp", tcp::run),
     ("commands", commands::run),
     ("views", views::run),

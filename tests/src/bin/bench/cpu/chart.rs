@@ -39,7 +39,11 @@ pub fn draw(rows: &[Bars]) -> String {
     svg += &rectangle(LEFT + 90, 38, BAR as f64, TEXTBOOK, "textbook limiter");
     for (index, Bars { name, shaper, textbook }) in rows.iter().enumerate() {
         let y = TOP + index * ROW;
-        svg += &format!("<text x='{}' y='{}' text-anchor='end'>{name}</text>\n", LEFT - 8, y + BAR + 4);
+        svg += &format!(
+            "<text x='{}' y='{}' text-anchor='end'>{name}</text>\n",
+            LEFT - 8,
+            y + BAR + 4
+        );
         for (y, cost, colour) in [(y, shaper, SHAPER), (y + BAR + 1, textbook, TEXTBOOK)] {
             let width = cost.max(0.0) / longest * LONGEST_BAR;
             svg += &rectangle(LEFT, y, width, colour, &format!("{cost:.0}"));

@@ -27,7 +27,9 @@ pub fn run(options: &Options, cores: usize) -> Result<()> {
         &["Case", "One core", "Two cores", "Ratio", "Passed", "Target"],
     );
     let (rounds, packets) = if options.quick { (3, 10_000_000) } else { (7, 25_000_000) };
-    for (name, rate, length) in [("two-cores-pass", "400gbit", 60), ("two-cores-drop", "10gbit", 1514)] {
+    for (name, rate, length) in
+        [("two-cores-pass", "400gbit", 60), ("two-cores-drop", "10gbit", 1514)]
+    {
         if !options.wants(name) {
             continue;
         } else if cores < 2 {

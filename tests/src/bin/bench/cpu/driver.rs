@@ -53,7 +53,11 @@ impl Load {
             offset: packet::ETHERNET as u32 + 12,
             mixed_sizes: 0,
         };
-        Self { frame: packet::udp("10.0.0.1:4000", "10.0.0.2:443", 60), traffic, hook: RigHook::Xdp }
+        Self {
+            frame: packet::udp("10.0.0.1:4000", "10.0.0.2:443", 60),
+            traffic,
+            hook: RigHook::Xdp,
+        }
     }
 }
 
@@ -72,7 +76,10 @@ pub fn yardsticks(textbook: Option<Bucket>) -> Result<Ebpf> {
     let limit = [per_second, burst, (burst * 1_000_000_000).div_ceil(per_second.max(1))];
     let size = if textbook.is_some() { TABLE } else { 1 };
     let mut loader = EbpfLoader::new();
-    Ok(loader.override_global("LIMIT", &limit, true).map_max_entries("BUCKETS", size).load(&object)?)
+    Ok(loader
+        .override_global("LIMIT", &limit, true)
+        .map_max_entries("BUCKETS", size)
+        .load(&object)?)
 }
 
 pub fn xdp_program<'a>(yardsticks: &'a mut Ebpf, name: &str) -> Result<&'a mut Xdp> {
@@ -96,7 +103,11 @@ fn reopen(program: BorrowedFd<'_>) -> Result<ProgramFd> {
     let info = fs::read_to_string(format!("/proc/self/fdinfo/{}", program.as_raw_fd()))?;
     let id = info.lines().find_map(|line| line.strip_prefix("prog_id:"));
     let id: u32 = id.context("not a program")?.trim().parse()?;
-    Ok(loaded_programs().flatten().find(|info| info.id() == id).context("the program is gone")?.fd()?)
+    Ok(loaded_programs()
+        .flatten()
+        .find(|info| info.id() == id)
+        .context("the program is gone")?
+        .fd()?)
 }
 
 /// A program with its driver.
@@ -136,7 +147,12 @@ impl Contender {
         Ok(shaper)
     }
 
-    fn new(mut yardsticks: Ebpf, program: &ProgramFd, load: &Load, rig: Option<Rig>) -> Result<Self> {
+    fn new(
+        mut yardsticks: Ebpf,
+        program: &ProgramFd,
+        load: &Load,
+        rig: Option<Rig>,
+    ) -> Result<Self> {
         load_program(&mut yardsticks, load.hook, "driver")?;
         let slot = yardsticks.map_mut("UNDER_TEST").context("no program array")?;
         ProgramArray::try_from(slot)?.set(0, program, 0)?;
@@ -146,7 +162,8 @@ impl Contender {
     }
 
     fn set_order(&mut self, order: u32) -> Result<()> {
-        let mut map = Array::try_from(self.yardsticks.map_mut("TRAFFIC").context("no traffic map")?)?;
+        let mut map =
+            Array::try_from(self.yardsticks.map_mut("TRAFFIC").context("no traffic map")?)?;
         let Traffic { count, .. } = map.get(&0, 0)?;
         Ok(map.set(0, Traffic { count, order, ..self.load.traffic }, 0)?)
     }
@@ -154,7 +171,11 @@ impl Contender {
     /// Nanoseconds of CPU a packet, the driver's included. The kernel's own figure is in whole
     /// nanoseconds, and counts the time in which another task had the CPU.
     pub fn run(&self, packets: u32) -> Result<f64> {
-        let options = TestRunOptions { data_in: Some(&self.load.frame), repeat: packets, ..Default::default() };
+        let options = TestRunOptions {
+            data_in: Some(&self.load.frame),
+            repeat: packets,
+            ..Default::default()
+        };
         let program = |name| self.yardsticks.program(name).context("no driver");
         let start = thread_time();
         let (result, driver_failed) = match self.load.hook {

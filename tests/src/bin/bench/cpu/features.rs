@@ -61,14 +61,21 @@ fn rows() -> Vec<Row> {
         row("ipv6", ipv6),
         row("qinq-pppoe", stacked),
         // Larger frames need a higher rate to pass.
-        Row { rules: rule(roomy(SOURCES / 8)), ..row("mixed-sizes", |load| load.traffic.mixed_sizes = 1) },
+        Row {
+            rules: rule(roomy(SOURCES / 8)),
+            ..row("mixed-sizes", |load| load.traffic.mixed_sizes = 1)
+        },
         Row {
             rules: rule(Bucket { burst: bucket.per_second / 200, ..bucket }),
             reads_precise_clock: true,
             ..row("short-burst", |_| ())
         },
         row("tc-hook", |load| load.hook = RigHook::TcIngress),
-        Row { rules: unmatched_rules() + &rule(bucket), allowance: 40.0, ..row("63-unmatched", |_| ()) },
+        Row {
+            rules: unmatched_rules() + &rule(bucket),
+            allowance: 40.0,
+            ..row("63-unmatched", |_| ())
+        },
     ]
 }
 
@@ -90,13 +97,21 @@ fn additions(options: &Options) -> Result<()> {
             ],
         )?;
         let (cost, base) = (rounds.over(0, 1), rounds.over(2, 3));
-        let (mut target, mut allowance) = (format!("adds {} or less", row.allowance), row.allowance);
+        let (mut target, mut allowance) =
+            (format!("adds {} or less", row.allowance), row.allowance);
         if row.reads_precise_clock {
             allowance += rounds.over(4, 3);
             target += &format!(", and the clock's {:.0}", rounds.over(4, 3));
         }
         let [own, plain, added] = [cost, base, cost - base].map(nanoseconds);
-        table.row(&[row.name.into(), own, plain, added, passed, verdict(&target, cost - base <= allowance)]);
+        table.row(&[
+            row.name.into(),
+            own,
+            plain,
+            added,
+            passed,
+            verdict(&target, cost - base <= allowance),
+        ]);
     }
     Ok(())
 }
@@ -123,7 +138,8 @@ fn realistic(options: &Options) -> Result<()> {
     for (name, load) in [("realistic-tcp", Load { frame, ..udp.clone() }), ("realistic-udp", udp)] {
         if options.wants(name) {
             let shaper = Contender::shaper(&limits(&realistic_rules())?, &load)?;
-            let (rounds, passed) = race(options, &[&shaper, &Contender::yardstick("empty", &load)?])?;
+            let (rounds, passed) =
+                race(options, &[&shaper, &Contender::yardstick("empty", &load)?])?;
             let cost = rounds.over(0, 1);
             let target = verdict(&format!("under {LINE_RATE}"), cost < LINE_RATE);
             table.row(&[name.into(), nanoseconds(cost), passed, target]);

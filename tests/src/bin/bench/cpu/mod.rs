@@ -53,7 +53,11 @@ struct Rounds(Vec<Vec<f64>>);
 
 impl Rounds {
     /// `time` runs the contender of the given index once.
-    fn take(rounds: usize, contenders: usize, mut time: impl FnMut(usize) -> Result<f64>) -> Result<Self> {
+    fn take(
+        rounds: usize,
+        contenders: usize,
+        mut time: impl FnMut(usize) -> Result<f64>,
+    ) -> Result<Self> {
         let round = |_| (0..contenders).map(&mut time).collect();
         (0..rounds).map(round).collect::<Result<_>>().map(Self)
     }

@@ -66,7 +66,13 @@ fn subscribers() -> Result<Limits> {
 }
 
 fn rows() -> Vec<Row> {
-    let row = |name: String, load: &Load, bucket, target| Row { name, load: load.clone(), bucket, rules: None, target };
+    let row = |name: String, load: &Load, bucket, target| Row {
+        name,
+        load: load.clone(),
+        bucket,
+        rules: None,
+        target,
+    };
     let mut rows = Vec::new();
     for (sources, target) in [(1, 4.0), (1000, 4.0), (100_000, 2.0), (1_000_000, 2.0)] {
         let (count, mut load) = (short(sources), Load::plain(sources));
@@ -74,7 +80,12 @@ fn rows() -> Vec<Row> {
         rows.push(row(format!("{count}-drop"), &load, tight(sources), target));
         if sources > 1000 {
             load.traffic.order = ZIPF;
-            rows.push(row(format!("{count}-zipf-pass"), &load, roomy(load.traffic.halvings), target));
+            rows.push(row(
+                format!("{count}-zipf-pass"),
+                &load,
+                roomy(load.traffic.halvings),
+                target,
+            ));
             rows.push(row(format!("{count}-zipf-drop"), &load, tight(sources), target));
         }
     }

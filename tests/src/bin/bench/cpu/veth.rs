@@ -93,7 +93,9 @@ fn lanes(sources: u32) -> Result<[Lane; 6]> {
     let mut lanes = [
         lane()?.shaper()?,
         lane()?.xdp(if sources == FLOOD { "xdp_empty" } else { "xdp_drop" })?,
-        lane()?.nftables("update @sources { ip saddr limit rate over 1/hour burst 1 packets } drop;")?,
+        lane()?.nftables(
+            "update @sources { ip saddr limit rate over 1/hour burst 1 packets } drop;",
+        )?,
         lane()?.nftables("drop;")?,
         lane()?.iptables(&hashlimit)?,
         lane()?.iptables("")?,
