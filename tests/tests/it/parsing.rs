@@ -52,8 +52,7 @@ const INSIDE_IPV6: [(&str, Wrap); 5] = [
 fn a_wrapped_packet_shares_the_bucket_of_the_plain_one() -> Result<()> {
     for hook in HOOKS {
         let rig = load(hook, &rule(ONE_PACKET))?;
-        let families: [(fn(u16) -> _, &[_]); 2] = [(v4, &INSIDE_IPV4), (v6, &INSIDE_IPV6)];
-        for (plain, inside) in families {
+        for (plain, inside) in [v4, v6].into_iter().zip([&INSIDE_IPV4[..], &INSIDE_IPV6]) {
             for ((name, wrap), port) in AROUND_IP.iter().chain(inside).zip(4000..) {
                 assert!(
                     rig.passes(&wrap(&plain(port)))?,

@@ -29,7 +29,7 @@ pub const TABLE: u32 = 2_000_000;
 pub const FLOOD: u32 = 1 << 24;
 /// shaper gives every new key a bucket at under 100,000 a second.
 const NEW_KEYS_A_SECOND: f64 = 85_000.0;
-const WARM_UP_BATCH: u32 = 1000;
+const WARM_UP_BATCH: u32 = 250;
 
 // SAFETY: it is `repr(C)` and all `u32`, so it has no padding and any bits are valid.
 unsafe impl aya::Pod for Traffic {}
@@ -141,7 +141,8 @@ impl Contender {
         let mut shaper = Self::new(yardsticks(None)?, &reopen(rig.program())?, load, Some(rig))?;
         if load.traffic.sources != FLOOD {
             shaper.set_order(IN_TURN)?;
-            introduce(load.traffic.sources, |count| shaper.run(count).map(drop))?;
+            // One at a time: a repeated run first waits for RCU, which takes longer than a batch.
+            introduce(load.traffic.sources, || shaper.run(1).map(drop))?;
             shaper.set_order(load.traffic.order)?;
         }
         Ok(shaper)
@@ -193,12 +194,12 @@ impl Contender {
     }
 }
 
-/// Has `send` offer `sources` new keys in batches, slowly enough for each to get a bucket.
-pub fn introduce(sources: u32, mut send: impl FnMut(u32) -> Result<()>) -> Result<()> {
+/// Has `send` offer `sources` new keys, one a call, slowly enough for each to get a bucket.
+pub fn introduce(sources: u32, mut send: impl FnMut() -> Result<()>) -> Result<()> {
     let pause = Duration::from_secs_f64(f64::from(WARM_UP_BATCH) / NEW_KEYS_A_SECOND);
     for _ in 0..sources.div_ceil(WARM_UP_BATCH) {
         let start = Instant::now();
-        send(WARM_UP_BATCH)?;
+        (0..WARM_UP_BATCH).try_for_each(|_| send())?;
         thread::sleep(pause.saturating_sub(start.elapsed()));
     }
     Ok(())

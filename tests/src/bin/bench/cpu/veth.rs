@@ -102,7 +102,7 @@ fn lanes(sources: u32) -> Result<[Lane; 6]> {
     ];
     for limiter in lanes.iter_mut().step_by(2).filter(|_| sources != FLOOD) {
         let order = std::mem::replace(&mut limiter.load.traffic.order, IN_TURN);
-        introduce(sources, |count| limiter.send(count).map(drop))?;
+        introduce(sources, || limiter.send(1).map(drop))?;
         limiter.load.traffic.order = order;
     }
     Ok(lanes)
