@@ -17,6 +17,8 @@ pub mod kernel;
 
 pub mod net;
 
+mod plan;
+
 pub mod rules;
 
 pub mod serve;
@@ -24,5 +26,7 @@ pub mod serve;
 pub mod simulator;
 
 pub mod snapshot;
+
+mod store;
 
 pub mod views;

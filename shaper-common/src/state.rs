@@ -1,0 +1,230 @@
+//! What the pipeline remembers. It outlasts a change of rules.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::{
+    cache::Cache,
+    decide::Charge,
+    env::Env,
+    events::Ring,
+    fair::Share,
+    machine::Word,
+    packet::Packet,
+    plan::{MAX_RULES, SLOTS},
+    queue::Waiting,
+    reply::Reply,
+    yielding::{Meter, Unsent},
+};
+
+/// A bucket and its counters. With its key it fills a 128-byte element of a hash map.
+#[repr(C)]
+#[derive(Zeroable)]
+pub struct Flow {
+    pub spent: Word,
+    /// When it last had a packet. The low bits count packets that came close together.
+    pub seen: Word,
+    pub passed: SharedTally,
+    pub dropped: SharedTally,
+    /// The serial of the terms that it last met.
+    pub serial: Word<u32>,
+    /// The highest cost that it has been charged, in units of 256.
+    pub largest: Word<u32>,
+    /// Its heat, or the start of its window.
+    pub phase: Word,
+    pub peak_spent: Word,
+}
+
+impl Flow {
+    pub fn copy_from(&self, other: &Self) {
+        fn words(flow: &Flow) -> [&Word; 8] {
+            let Flow { spent, seen, passed, dropped, phase, peak_spent, .. } = flow;
+            [spent, seen, &passed.packets, &passed.bytes, &dropped.packets, &dropped.bytes, phase, peak_spent]
+        }
+        words(self).into_iter().zip(words(other)).for_each(|(to, from)| to.set(from.get()));
+        self.serial.set(other.serial.get());
+        self.largest.set(other.largest.get());
+    }
+}
+
+/// A bucket outside the flow table: a rule's total, or a subscriber's.
+#[repr(C, align(64))]
+#[derive(Zeroable)]
+pub struct Fixed {
+    /// The key that it has now, which an earlier owner's does not equal.
+    pub key: Word,
+    pub flow: Flow,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct Tally {
+    pub packets: u64,
+    pub bytes: u64,
+}
+
+impl Tally {
+    #[inline(always)]
+    pub fn of(packet: &Packet) -> Self {
+        Self { packets: packet.segments.into(), bytes: packet.bytes.into() }
+    }
+
+    #[inline(always)]
+    pub fn count(&mut self, packet: &Packet) {
+        *self = self.plus(Self::of(packet));
+    }
+
+    #[inline(always)]
+    pub fn plus(self, other: Self) -> Self {
+        Self {
+            packets: self.packets.wrapping_add(other.packets),
+            bytes: self.bytes.wrapping_add(other.bytes),
+        }
+    }
+
+    #[inline(always)]
+    pub fn negated(self) -> Self {
+        Self { packets: self.packets.wrapping_neg(), bytes: self.bytes.wrapping_neg() }
+    }
+}
+
+#[repr(C)]
+#[derive(Zeroable)]
+pub struct SharedTally {
+    pub packets: Word,
+    pub bytes: Word,
+}
+
+impl SharedTally {
+    #[inline(always)]
+    pub fn add(&self, tally: Tally) {
+        self.packets.add(tally.packets);
+        self.bytes.add(tally.bytes);
+    }
+
+    pub fn get(&self) -> Tally {
+        Tally { packets: self.packets.get(), bytes: self.bytes.get() }
+    }
+}
+
+/// One CPU's counters. They hold no address, and any user may read them.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Counters {
+    pub ways: [WayCounters; 2],
+    pub rules: [RuleCounters; SLOTS],
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+pub struct WayCounters {
+    pub passed: Tally,
+    pub dropped: Tally,
+    pub protected: Tally,
+    pub unparsed: Tally,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+pub struct RuleCounters {
+    pub passed: Tally,
+    pub dropped: Tally,
+    pub untracked: Tally,
+    pub would_drop: Tally,
+    pub delayed: Tally,
+    pub marked: Tally,
+    pub rejected: Tally,
+    pub padding: Tally,
+}
+
+/// State of all CPUs that any user may read.
+#[repr(C)]
+#[derive(Zeroable)]
+pub struct Board {
+    pub table: crate::table::Load,
+    /// By the slot of the rule that yields.
+    pub meters: [Meter; SLOTS],
+}
+
+/// State of all CPUs that needs privilege.
+#[repr(C)]
+#[derive(Zeroable)]
+pub struct Shared {
+    /// Refusals are sampled until this time; 0 with no reader.
+    pub listening: Word,
+    pub manual_time: Word,
+    pub rules: [RuleState; SLOTS],
+    /// For each slot and direction, the total and then the share of keys that have no bucket.
+    pub totals: [Fixed; 4 * SLOTS],
+    /// By the index of the total, halved.
+    pub shares: [Share; 2 * SLOTS],
+    /// The budgets of control traffic, by direction and class.
+    pub control: [[Word; 16]; 2],
+    pub replies: Word,
+    pub fragments: [Word; 1 << 14],
+    /// Keys that were sampled once in a flood.
+    pub candidates: [Word<u32>; 1 << 15],
+    /// When each flow in a shared queue is next sparse.
+    pub departures: [Word; 1 << 13],
+    pub events: Ring,
+}
+
+#[repr(C, align(64))]
+#[derive(Zeroable)]
+pub struct RuleState {
+    /// Which of its two paces is in force.
+    pub turn: Word,
+    /// When a rule that yields last chose its turn.
+    pub steered: Word,
+    /// The budget of its events.
+    pub events: Word,
+    /// The bits of its gauge's last reading, inverted so that 0 is none.
+    reading: Word,
+}
+
+impl RuleState {
+    pub fn reading(&self) -> Option<f64> {
+        Some(self.reading.get()).filter(|&bits| bits != 0).map(|bits| f64::from_bits(!bits))
+    }
+
+    pub fn set_reading(&self, reading: f64) {
+        self.reading.set(!reading.to_bits());
+    }
+}
+
+/// One CPU's own memory. The kernel runs one packet at a time on a CPU, so it needs no atomics.
+#[repr(C, align(64))]
+#[derive(Zeroable)]
+pub struct Local {
+    pub packet: Packet,
+    /// This packet's tick, with the plan's nonce.
+    pub stamp: u32,
+    /// The tick in which `time` and `flooded` were read.
+    read_at: u32,
+    time: u64,
+    pub flooded: u32,
+    /// When the ingress packet in hand is to leave the ifb device; 0 if it does not go there.
+    pub departure: u64,
+    pub random: u64,
+    /// The mark of the connection that the packet starts; 0 if it starts none.
+    pub starts: u64,
+    pub waiting: Waiting,
+    /// What each rule took for this packet, by its index.
+    pub charges: [Charge; MAX_RULES],
+    pub unsent: [Unsent; SLOTS],
+    /// The value that a new key is inserted with.
+    pub newborn: Flow,
+    pub reply: Reply,
+    pub cache: Cache,
+}
+
+impl Local {
+    /// The time of this CPU's first packet in this tick: the precise clock is slow to read.
+    #[inline(always)]
+    pub fn now(&mut self, env: &impl Env) -> u64 {
+        if self.read_at != self.stamp {
+            (self.read_at, self.time) = (self.stamp, env.clock());
+            self.flooded = env.board().table.is_flooded(self.time).into();
+        }
+        self.time
+    }
+}

@@ -1,0 +1,46 @@
+//! What this machine and this process are.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use aya::util::KernelVersion;
+use rustix::{
+    thread::{CapabilitySet, capabilities},
+    time::{ClockId, clock_getres, clock_gettime},
+};
+
+use crate::plan::Machine;
+
+/// Nanoseconds on the clock that the programs and `fq` use.
+pub fn now() -> u64 {
+    let time = clock_gettime(ClockId::Monotonic);
+    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
+}
+
+pub fn machine() -> Result<Machine> {
+    let cpus = aya::util::nr_cpus().map_err(|(path, error)| anyhow!("cannot read {path}: {error}"))?;
+    // The coarse clock moves once a jiffy.
+    let tick = Duration::try_from(clock_getres(ClockId::MonotonicCoarse))?;
+    Ok(Machine { cpus: cpus as u32, tick: Some(tick) })
+}
+
+/// A generator for seeds that nobody outside can guess.
+pub fn random() -> Result<fastrand::Rng> {
+    let mut seed = [0; 8];
+    rustix::rand::getrandom(&mut seed, rustix::rand::GetRandomFlags::empty()).context("cannot get a random seed")?;
+    Ok(fastrand::Rng::with_seed(u64::from_ne_bytes(seed)))
+}
+
+/// Opening a program by its id takes CAP_SYS_ADMIN, which covers loading one too.
+pub fn is_privileged() -> bool {
+    let needed = CapabilitySet::NET_ADMIN | CapabilitySet::SYS_ADMIN;
+    capabilities(None).is_ok_and(|sets| sets.effective.contains(needed))
+}
+
+/// Fails with what to do, unless this process can load and read programs.
+pub fn check() -> Result<()> {
+    ensure!(is_privileged(), "this needs root: run it with sudo");
+    let version = KernelVersion::current().context("cannot tell the kernel's version")?;
+    ensure!(version >= KernelVersion::new(6, 1, 0), "Linux {version} is too old: shaper needs 6.1 or later");
+    Ok(())
+}

@@ -1,0 +1,190 @@
+//! Lists buckets with their counters.
+
+use std::net::IpAddr;
+
+use anyhow::Result;
+use foldhash::HashMap;
+use ipnet::IpNet;
+use shaper_common::{
+    SECOND, key,
+    packet::{Tuple, UNKNOWN_PROTO, family, portage},
+    state::{self, Tally},
+};
+
+use super::{Store, peek};
+use crate::{
+    plan::{Way, counted_by},
+    rules::{Limit, Per, Rule},
+    snapshot::{Flow, Key, Traffic},
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pick {
+    All,
+    /// The N keys that offered the most bytes, and the N that lost the most packets.
+    Top(usize),
+}
+
+/// A bucket, before the costly part of describing it.
+struct Row {
+    /// The position of its rule.
+    rule: u8,
+    way: Way,
+    whose: Whose,
+    /// Passed and dropped.
+    tallies: [Tally; 2],
+    seen: u64,
+}
+
+#[derive(Clone, Copy)]
+enum Whose {
+    Everyone,
+    /// A position in the rule's table.
+    Subscriber(u32),
+    /// An index of the flow table's owners.
+    Owner(u32),
+}
+
+impl Store {
+    /// The buckets of the rules in force, or of the one that is named. `hashed` visits every
+    /// bucket of the flow table.
+    pub fn flows(
+        &self,
+        name: Option<&str>,
+        pick: Pick,
+        now: u64,
+        hashed: impl FnOnce(&mut dyn FnMut(u64, &state::Flow)) -> Result<()>,
+    ) -> Result<Vec<Flow>> {
+        let roster = &self.generation.rosters[self.generation.active(now)];
+        let cached = self.cached();
+        let mut rows = Vec::new();
+        let mut add = |rule, way, whose, key, flow: &state::Flow| {
+            let mut tallies = [flow.passed.get(), flow.dropped.get()];
+            if let Some(more) = cached.get(&key) {
+                tallies = [tallies[0].plus(more[0]), tallies[1].plus(more[1])];
+            }
+            rows.push(Row { rule, way, whose, tallies, seen: flow.seen.get() });
+            // Trimmed as it grows, so that memory follows the answer and not the table.
+            if let Pick::Top(count) = pick
+                && rows.len() > count.saturating_mul(8).saturating_add(4096)
+            {
+                keep_top(&mut rows, count);
+            }
+        };
+
+        let mut tags = HashMap::default();
+        for (position, (rule, seat)) in (0..).zip(roster.rules()) {
+            if rule.limit.is_none() || name.is_some_and(|name| name != rule.name) {
+                continue;
+            }
+            for way in Way::ALL.into_iter().filter(|way| way.has(rule)) {
+                if counted_by(rule, way).is_some() {
+                    tags.insert(seat.salts[way as usize] as u32, (position, way));
+                } else {
+                    let key = seat.total(way);
+                    add(position, way, Whose::Everyone, key, &self.shared().totals[key::index(key) as usize].flow);
+                }
+                for (row, &key) in (0..).zip(&seat.subscribers[way as usize]) {
+                    add(position, way, Whose::Subscriber(row), key, &self.subscribers[key::index(key) as usize].flow);
+                }
+            }
+        }
+        if !tags.is_empty() {
+            let mut owners = HashMap::default();
+            owners.reserve(self.board[0].table.keys(self.table.number) as usize);
+            for (index, owner) in (0..).zip(self.table.owners.iter()) {
+                if let Some(&(rule, way)) = tags.get(&owner.tag.get()) {
+                    owners.insert(owner.key.get(), (index, rule, way));
+                }
+            }
+            hashed(&mut |key, flow| {
+                if let Some(&(index, rule, way)) = owners.get(&key) {
+                    add(rule, way, Whose::Owner(index), key, flow);
+                }
+            })?;
+        }
+        if let Pick::Top(count) = pick {
+            keep_top(&mut rows, count);
+        }
+        Ok(rows.iter().map(|row| self.describe(row, &roster.limits.rules[usize::from(row.rule)], now)).collect())
+    }
+
+    /// What the CPUs' caches have counted for each key and not yet added to its bucket.
+    fn cached(&self) -> HashMap<u64, [Tally; 2]> {
+        let mut cached: HashMap<u64, [Tally; 2]> = HashMap::default();
+        for entry in self.locals.iter().flat_map(|local| &local.cache.entries).map(peek) {
+            let (tally, passed) = entry.uncounted();
+            if tally.packets != 0 {
+                let sum = &mut cached.entry(entry.key()).or_default()[usize::from(!passed)];
+                *sum = sum.plus(tally);
+            }
+        }
+        cached
+    }
+
+    fn describe(&self, row: &Row, rule: &Rule, now: u64) -> Flow {
+        let key = rule.limit.as_ref().map(|limit| match row.whose {
+            Whose::Everyone => Key::default(),
+            Whose::Subscriber(position) => {
+                let table = limit.table.as_ref();
+                let name = table.map(|table| table.subscribers[position as usize].name.clone());
+                Key { subscriber: name, ..Key::default() }
+            }
+            Whose::Owner(index) => {
+                key_of(&self.table.owners[index as usize].tuple.get(), limit, counted_by(rule, row.way))
+            }
+        });
+        Flow {
+            rule: rule.name.clone(),
+            direction: row.way.word().into(),
+            key: key.unwrap_or_default(),
+            traffic: Traffic { passed: row.tallies[0].into(), dropped: row.tallies[1].into() },
+            idle_seconds: (row.seen != 0).then(|| now.saturating_sub(row.seen) as f64 / SECOND as f64),
+        }
+    }
+}
+
+fn keep_top(rows: &mut Vec<Row>, count: usize) {
+    use std::cmp::Reverse;
+    if rows.len() > count.saturating_mul(2) {
+        rows.select_nth_unstable_by_key(count, |row| Reverse(row.tallies[0].plus(row.tallies[1]).bytes));
+        rows[count..].select_nth_unstable_by_key(count, |row| Reverse(row.tallies[1].packets));
+        rows.truncate(2 * count);
+    }
+}
+
+/// Source and destination, if the packet had an IP header.
+pub fn addresses(tuple: &Tuple) -> Option<(IpAddr, IpAddr)> {
+    let address = |words: [u32; 4]| match tuple.family {
+        family::V4 => Some(IpAddr::from(words[0].to_ne_bytes())),
+        family::V6 => Some(IpAddr::from(bytemuck::cast::<_, [u8; 16]>(words))),
+        _ => None,
+    };
+    address(tuple.src).zip(address(tuple.dst))
+}
+
+/// The protocol and the ports, as far as they are known.
+pub fn transport(tuple: &Tuple) -> (Option<u8>, Option<(u16, u16)>) {
+    let [source, destination] = tuple.raw_ports().map(u16::from_be);
+    let known = tuple.is_ip() && tuple.proto != UNKNOWN_PROTO;
+    let ports = (known && tuple.portage == portage::KNOWN).then_some((source, destination));
+    (known.then_some(tuple.proto as u8), ports)
+}
+
+/// The part of a tuple that a limit's key is made of.
+fn key_of(tuple: &Tuple, limit: &Limit, per: Option<Per>) -> Key {
+    let Some((src, dst)) = addresses(tuple) else { return Key::default() };
+    let network = |address: IpAddr| {
+        let length = if address.is_ipv4() { limit.prefix4 } else { limit.prefix6 };
+        IpNet::new(address, length).ok().map(|net| net.trunc())
+    };
+    match per {
+        Some(Per::Src) => Key { src: network(src), ..Key::default() },
+        Some(Per::Dst) => Key { dst: network(dst), ..Key::default() },
+        _ => {
+            let (proto, ports) = transport(tuple);
+            let (sport, dport) = ports.unzip();
+            Key { subscriber: None, src: Some(src.into()), dst: Some(dst.into()), proto, sport, dport }
+        }
+    }
+}
