@@ -38,7 +38,16 @@ impl Flow {
     pub fn copy_from(&self, other: &Self) {
         fn words(flow: &Flow) -> [&Word; 8] {
             let Flow { spent, seen, passed, dropped, phase, peak_spent, .. } = flow;
-            [spent, seen, &passed.packets, &passed.bytes, &dropped.packets, &dropped.bytes, phase, peak_spent]
+            [
+                spent,
+                seen,
+                &passed.packets,
+                &passed.bytes,
+                &dropped.packets,
+                &dropped.bytes,
+                phase,
+                peak_spent,
+            ]
         }
         words(self).into_iter().zip(words(other)).for_each(|(to, from)| to.set(from.get()));
         self.serial.set(other.serial.get());

@@ -101,6 +101,9 @@ macro_rules! global_functions {
             #[inline(never)]
             #[unsafe(no_mangle)]
             extern "C" fn $function(local: *mut Local, a: u64, b: u64) -> u64 {
+                // SAFETY: the assembly is empty. Were an argument unused, callers would leave it
+                // unset, and the verifier would refuse them.
+                unsafe { core::arch::asm!("/* {0} {1} */", in(reg) a, in(reg) b, options(nomem, nostack)) };
                 // SAFETY: the caller lends its reference. The verifier insists on the null check.
                 unsafe { local.as_mut() }.map_or(0, |local| Step::$step.perform(&Kernel, local, a, b))
             }

@@ -72,7 +72,8 @@ impl Simulator {
         let empty = Store::new(Backing::Process, Machine { cpus: 1, tick: None }, random)?;
         let mut store = empty.next(limits, START, None, random)?;
         store.take_over(&empty, || START);
-        let buckets = Region::new(Backing::Process, "the flow table", store.table.capacity as usize)?;
+        let buckets =
+            Region::new(Backing::Process, "the flow table", store.table.capacity as usize)?;
         Ok(Self {
             compiled: store.compile(0, 0),
             table: Table { buckets, places: RefCell::default(), free: RefCell::default() },
@@ -87,20 +88,29 @@ impl Simulator {
 
     /// Decides on a packet that is charged `length` bytes, of which `frame` holds the first. The
     /// rules come into force at the time of the first packet, and time never steps back.
-    pub fn offer(&mut self, time_ns: u64, way: Way, framing: Framing, frame: &[u8], length: u32) -> Verdict {
+    pub fn offer(
+        &mut self,
+        time_ns: u64,
+        way: Way,
+        framing: Framing,
+        frame: &[u8],
+        length: u32,
+    ) -> Verdict {
         let origin = *self.origin.get_or_insert(time_ns);
         self.now = self.now.max(START + time_ns.saturating_sub(origin).min(1 << 61));
         self.tick = self.tick.wrapping_add(1);
         let plan = &self.compiled.plans[way as usize];
         let Self { store, table, now, tick, .. } = self;
-        let env = Process { store, plan, lookup: &self.compiled.lookup, table, now: *now, tick: *tick };
+        let env =
+            Process { store, plan, lookup: &self.compiled.lookup, table, now: *now, tick: *tick };
         // No real packet is longer, and costs are 32 bits.
         let frame = Captured { bytes: frame, framing, length: length.clamp(1, 1 << 24) };
         match pipeline::run(&env, &frame, &mut self.local[0], &mut self.counters[0]) {
             pipeline::Verdict::Pass => Verdict::Pass { delay_ns: 0 },
             pipeline::Verdict::Queue(time) => Verdict::Pass { delay_ns: time - *now },
             pipeline::Verdict::Drop(refusal) | pipeline::Verdict::Reply(refusal) => {
-                let (slot, seats) = (plan.rule(refusal.index).slot, &store.generation.rosters[0].seats);
+                let (slot, seats) =
+                    (plan.rule(refusal.index).slot, &store.generation.rosters[0].seats);
                 let rule = seats.iter().position(|seat| seat.slot == slot).unwrap_or_default();
                 Verdict::Drop { rule, reason: refusal.outcome.reason() }
             }
@@ -214,7 +224,10 @@ struct Captured<'a> {
 
 impl<E: Env> Frame<E> for Captured<'_> {
     fn header<T: Header>(&self, offset: usize) -> Option<&T> {
-        let bytes = self.bytes.get(offset..offset + size_of::<T>()).filter(|_| offset <= parse::FARTHEST)?;
+        let bytes = self
+            .bytes
+            .get(offset..offset + size_of::<T>())
+            .filter(|_| offset <= parse::FARTHEST)?;
         // SAFETY: there are enough bytes, and any bytes at any alignment are a `T`.
         Some(unsafe { &*bytes.as_ptr().cast() })
     }
@@ -222,7 +235,9 @@ impl<E: Env> Frame<E> for Captured<'_> {
     fn bare(&self) -> Option<u16> {
         match self.framing {
             Framing::Ethernet => None,
-            Framing::Ip => Some(self.bytes.first().copied().and_then(parse::ip_version).unwrap_or(!1)),
+            Framing::Ip => {
+                Some(self.bytes.first().copied().and_then(parse::ip_version).unwrap_or(!1))
+            }
             Framing::EtherType(kind) => Some(kind.to_be()),
         }
     }

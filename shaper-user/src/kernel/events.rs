@@ -14,11 +14,7 @@ use shaper_common::{
     events::{self, RING_LENGTH},
 };
 
-use super::{
-    host,
-    live::Live,
-    loader::log_feature,
-};
+use super::{host, live::Live, loader::log_feature};
 use crate::{
     net::{Hooks, Net},
     plan::Way,
@@ -82,7 +78,10 @@ impl Events {
         self.searched = Instant::now();
         let mut earlier = std::mem::take(&mut self.sources);
         let links = self.net.links()?;
-        for link in links.into_iter().filter(|link| self.interface.as_ref().is_none_or(|name| *name == link.name)) {
+        for link in links
+            .into_iter()
+            .filter(|link| self.interface.as_ref().is_none_or(|name| *name == link.name))
+        {
             let (programs, old) = (self.net.attached(&link)?, earlier.remove(&link.index));
             let source = match old {
                 Some(old) if old.programs == programs => Source { interface: link.name, ..old },
@@ -93,7 +92,8 @@ impl Events {
                     let resumed = old.filter(|old| old.ring == ring).map(|old| old.next);
                     let next = resumed.unwrap_or(store.shared().events.written.get());
                     let logged = live.current.iter().filter(|_| log_feature() != 0);
-                    let loggers = logged.filter_map(|&id| EbpfLogger::init_from_id(id).ok()).collect();
+                    let loggers =
+                        logged.filter_map(|&id| EbpfLogger::init_from_id(id).ok()).collect();
                     Source { interface: link.name, programs, store, ring, next, loggers }
                 }
             };
@@ -123,7 +123,7 @@ impl Source {
     fn describe(&self, sample: &events::Event) -> Option<Event> {
         let generation = &self.store.generation;
         let mut rules = generation.rosters[generation.active(sample.time)].rules();
-        let (rule, seat) = rules.find(|(_, seat)| seat.slot == sample.slot.into())?;
+        let (rule, seat) = rules.find(|(_, seat)| seat.slot == u32::from(sample.slot))?;
         let (limit, way) = (rule.limit.as_ref()?, Way::ALL[usize::from(sample.way & 1)]);
         let row = seat.subscribers[way as usize].iter().position(|&key| key == sample.key);
         let (proto, ports) = store::transport(&sample.tuple);
@@ -134,7 +134,9 @@ impl Source {
             rule: rule.name.clone(),
             reason: Outcome(sample.outcome.into()).reason(),
             observed: limit.observe,
-            subscriber: row.zip(limit.table.as_ref()).map(|(row, table)| table.subscribers[row].name.clone()),
+            subscriber: row
+                .zip(limit.table.as_ref())
+                .map(|(row, table)| table.subscribers[row].name.clone()),
             addresses: store::addresses(&sample.tuple),
             proto,
             ports,

@@ -37,7 +37,9 @@ impl Serving {
         match file.try_lock() {
             Ok(()) => Ok(Some(Self { _lock: file })),
             Err(TryLockError::WouldBlock) => Ok(None),
-            Err(TryLockError::Error(error)) => Err(error).context("cannot tell whether `serve` is running"),
+            Err(TryLockError::Error(error)) => {
+                Err(error).context("cannot tell whether `serve` is running")
+            }
         }
     }
 }
@@ -56,7 +58,8 @@ impl GaugeDial {
         let counters = store.counters.map().context("the counters are not in the kernel")?.id()?;
         let open = |dial: Dial| {
             let path = run_dir::gauge_path(counters, dial.mark.slot);
-            let file = run_dir::create_gauge_file(&path).with_context(|| format!("cannot write {}", path.display()))?;
+            let file = run_dir::create_gauge_file(&path)
+                .with_context(|| format!("cannot write {}", path.display()))?;
             Ok(Self { rule: dial.rule.clone(), gauge: dial.gauge.clone(), dial, file })
         };
         store.dials(host::now()).map(open).collect()
@@ -68,7 +71,9 @@ impl GaugeDial {
         if self.dial.times.contains(&now) {
             self.dial.set(reading, now)?;
             let words = [self.dial.mark.tag.into(), reading.to_bits(), now];
-            self.file.write_all_at(bytemuck::bytes_of(&words), 0).context("cannot publish the reading")?;
+            self.file
+                .write_all_at(bytemuck::bytes_of(&words), 0)
+                .context("cannot publish the reading")?;
         }
         Ok(())
     }
@@ -78,5 +83,5 @@ impl GaugeDial {
 pub(super) fn last_reading(counters: u32, mark: GaugeMark) -> Option<Reading> {
     let bytes = fs::read(run_dir::gauge_path(counters, mark.slot)).ok()?;
     let [tag, value, time]: [u64; 3] = bytemuck::try_pod_read_unaligned(&bytes).ok()?;
-    (tag == mark.tag.into()).then(|| Reading { value: f64::from_bits(value), time })
+    (tag == u64::from(mark.tag)).then(|| Reading { value: f64::from_bits(value), time })
 }

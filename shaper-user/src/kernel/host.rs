@@ -18,7 +18,8 @@ pub fn now() -> u64 {
 }
 
 pub fn machine() -> Result<Machine> {
-    let cpus = aya::util::nr_cpus().map_err(|(path, error)| anyhow!("cannot read {path}: {error}"))?;
+    let cpus =
+        aya::util::nr_cpus().map_err(|(path, error)| anyhow!("cannot read {path}: {error}"))?;
     // The coarse clock moves once a jiffy.
     let tick = Duration::try_from(clock_getres(ClockId::MonotonicCoarse))?;
     Ok(Machine { cpus: cpus as u32, tick: Some(tick) })
@@ -27,7 +28,8 @@ pub fn machine() -> Result<Machine> {
 /// A generator for seeds that nobody outside can guess.
 pub fn random() -> Result<fastrand::Rng> {
     let mut seed = [0; 8];
-    rustix::rand::getrandom(&mut seed, rustix::rand::GetRandomFlags::empty()).context("cannot get a random seed")?;
+    rustix::rand::getrandom(&mut seed, rustix::rand::GetRandomFlags::empty())
+        .context("cannot get a random seed")?;
     Ok(fastrand::Rng::with_seed(u64::from_ne_bytes(seed)))
 }
 
@@ -41,6 +43,9 @@ pub fn is_privileged() -> bool {
 pub fn check() -> Result<()> {
     ensure!(is_privileged(), "this needs root: run it with sudo");
     let version = KernelVersion::current().context("cannot tell the kernel's version")?;
-    ensure!(version >= KernelVersion::new(6, 1, 0), "Linux {version} is too old: shaper needs 6.1 or later");
+    ensure!(
+        version >= KernelVersion::new(6, 1, 0),
+        "Linux {version} is too old: shaper needs 6.1 or later"
+    );
     Ok(())
 }

@@ -56,11 +56,17 @@ struct Swap<'a> {
 
 impl Session {
     /// Puts limits in force on all of the interfaces or none. Limits with no rules detach.
-    pub fn install(&mut self, changes: &[(Link, Limits)], trial: Option<Duration>) -> Result<Vec<Installed>> {
+    pub fn install(
+        &mut self,
+        changes: &[(Link, Limits)],
+        trial: Option<Duration>,
+    ) -> Result<Vec<Installed>> {
         self.lock.announce_change()?;
         let mut swaps = Vec::new();
-        let installed: Result<Vec<_>> =
-            changes.iter().map(|(link, limits)| self.swap(link, limits, trial, &mut swaps)).collect();
+        let installed: Result<Vec<_>> = changes
+            .iter()
+            .map(|(link, limits)| self.swap(link, limits, trial, &mut swaps))
+            .collect();
 
         let mut retired = Vec::new();
         for Swap { link, mut old, mut new, found } in swaps {
@@ -95,17 +101,23 @@ impl Session {
     ) -> Result<Installed> {
         let mut live = self.live(link)?;
         let record = live.record();
-        let shape = record.and_then(|record| Some(record.placing.as_ref()?.shape.clone())).unwrap_or_default();
+        let shape = record
+            .and_then(|record| Some(record.placing.as_ref()?.shape.clone()))
+            .unwrap_or_default();
         let found = record.map(|record| record.kept.found.clone());
         self.check_gauges(limits, record)?;
         // A trial of no rules needs a program only if there are rules to come back.
-        let returning = record.and_then(|record| record.kept.limits.last()).filter(|_| trial.is_some());
-        let is_empty = limits.rules.is_empty() && returning.is_none_or(|limits| limits.rules.is_empty());
+        let returning =
+            record.and_then(|record| record.kept.limits.last()).filter(|_| trial.is_some());
+        let is_empty =
+            limits.rules.is_empty() && returning.is_none_or(|limits| limits.rules.is_empty());
 
         let old = Side { programs: std::mem::take(&mut live.programs), needs: shape.needs };
         let mut swap = Swap { link, old, new: Side::default(), found };
         let result = if is_empty {
-            self.net.switch(link, swap.old.fds(), Hooks::default()).map(|()| Installed { hook: Hook::Tc, why: None })
+            self.net
+                .switch(link, swap.old.fds(), Hooks::default())
+                .map(|()| Installed { hook: Hook::Tc, why: None })
         } else {
             self.replace(&mut swap, &live, limits, trial, shape.driver_refusal)
         };
@@ -125,13 +137,19 @@ impl Session {
             let source = &rule.limit.as_ref()?.follow.as_ref()?.source;
             matches!(source, Source::Gauge { .. }).then_some(source)
         }
-        let known = || record.iter().flat_map(|record| &record.kept.limits).flat_map(|limits| &limits.rules);
+        let known = || {
+            record.iter().flat_map(|record| &record.kept.limits).flat_map(|limits| &limits.rules)
+        };
         let is_new = |rule: &&Rule| {
-            gauge(rule).is_some() && !known().any(|old| old.name == rule.name && gauge(old) == gauge(rule))
+            gauge(rule).is_some()
+                && !known().any(|old| old.name == rule.name && gauge(old) == gauge(rule))
         };
         match limits.rules.iter().find(is_new) {
             Some(rule) if Serving::try_claim(&self.lock)?.is_some() => {
-                bail!("rule {} has a gauge, which nothing would read: start `shaper serve` first", quoted(&rule.name))
+                bail!(
+                    "rule {} has a gauge, which nothing would read: start `shaper serve` first",
+                    quoted(&rule.name)
+                )
             }
             _ => Ok(()),
         }
@@ -151,17 +169,26 @@ impl Session {
             None => adopt(live.record(), random)?,
         };
         let now = host::now();
-        let mut store = old.next(limits, now, trial.map(|time| now + time.as_nanos() as u64), random)?;
-        let compiled = store.compile(log_feature() | if link.ethernet { 0 } else { feature::BARE }, random.u32(..));
+        let mut store =
+            old.next(limits, now, trial.map(|time| now + time.as_nanos() as u64), random)?;
+        let compiled = store
+            .compile(log_feature() | if link.ethernet { 0 } else { feature::BARE }, random.u32(..));
         let lookup = Loader::lookup(&compiled.lookup)?;
         let stranger = live.stranger.as_ref().map(|program| {
-            format!("{} has another XDP program, {} (id {})", link.name, quoted(&program.name), program.id)
+            format!(
+                "{} has another XDP program, {} (id {})",
+                link.name,
+                quoted(&program.name),
+                program.id
+            )
         });
 
         let mut driver_refusal = driver_refusal.filter(|_| limits.hook == HookChoice::Auto);
         loop {
-            let all: Vec<_> = store.generation.rosters.iter().map(|roster| &roster.limits).collect();
-            let (mut shape, why) = Shape::choose(link, &all, stranger.clone().or(driver_refusal.clone()))?;
+            let all: Vec<_> =
+                store.generation.rosters.iter().map(|roster| &roster.limits).collect();
+            let (mut shape, why) =
+                Shape::choose(link, &all, stranger.clone().or(driver_refusal.clone()))?;
             shape.driver_refusal = driver_refusal.clone();
             self.net.check(link, &shape.needs)?;
 
@@ -170,7 +197,14 @@ impl Session {
                 none => none.insert(Loader::new()?),
             };
             let load = |wanted: bool, entry, way: Way| {
-                let load = || Program::new(loader.load(entry, &compiled.plans[way as usize], &lookup, &store)?);
+                let load = || {
+                    Program::new(loader.load(
+                        entry,
+                        &compiled.plans[way as usize],
+                        &lookup,
+                        &store,
+                    )?)
+                };
                 wanted.then(load).transpose()
             };
             let programs = Hooks {
@@ -180,7 +214,8 @@ impl Session {
                 redirect: load(shape.needs.ingress_queue.is_some(), Entry::Redirect, Way::Ingress)?,
             };
             swap.new = Side { programs, needs: shape.needs };
-            let found = swap.found.insert(self.net.prepare(link, &shape.needs, swap.found.as_ref())?.found);
+            let found =
+                swap.found.insert(self.net.prepare(link, &shape.needs, swap.found.as_ref())?.found);
             label(&swap.new.programs, &store, &shape, found)?;
 
             let moved = store.take_over(&old, host::now);
@@ -212,13 +247,16 @@ fn adopt(record: Option<&Record>, random: &mut fastrand::Rng) -> Result<Store> {
 
 /// Makes each program carry the record and the notice, and publishes what any user may read.
 fn label(programs: &Hooks<Program>, store: &Store, shape: &Shape, found: &Found) -> Result<()> {
-    let notice = Notice { number: store.generation.number, shape: shape.clone(), summary: store.summary() };
+    let notice =
+        Notice { number: store.generation.number, shape: shape.clone(), summary: store.summary() };
     let record = Map::constant(name::RECORD, &Record::new(store, shape, found).encode()?)?;
     let notice = Map::constant(name::SUMMARY, &notice.encode()?)?;
-    let (counters, board) = store.counters.map().zip(store.board.map()).context("the state is not in the kernel")?;
+    let (counters, board) =
+        store.counters.map().zip(store.board.map()).context("the state is not in the kernel")?;
     for program in programs.iter() {
         for map in [&record, &notice, board] {
-            sys::bind(program.as_fd(), map.as_fd()).context("cannot store the rules with the program")?;
+            sys::bind(program.as_fd(), map.as_fd())
+                .context("cannot store the rules with the program")?;
         }
         let public = [(name::COUNTERS, counters), (name::BOARD, board), (name::SUMMARY, &notice)];
         if let Err(error) = run_dir::publish(program.id, &public) {

@@ -31,8 +31,12 @@ impl<T> Hooks<T> {
         self.as_array().into_iter().flatten()
     }
 
-    pub(super) fn try_map<'a, U>(&'a self, mut f: impl FnMut(&'a T) -> Result<Option<U>>) -> Result<Hooks<U>> {
-        let [xdp, ingress, egress, redirect] = self.as_array().map(|hook| hook.map_or(Ok(None), &mut f));
+    pub(super) fn try_map<'a, U>(
+        &'a self,
+        mut f: impl FnMut(&'a T) -> Result<Option<U>>,
+    ) -> Result<Hooks<U>> {
+        let [xdp, ingress, egress, redirect] =
+            self.as_array().map(|hook| hook.map_or(Ok(None), &mut f));
         Ok(Hooks { xdp: xdp?, ingress: ingress?, egress: egress?, redirect: redirect? })
     }
 
@@ -65,7 +69,8 @@ impl Program {
     pub fn open(id: u32) -> Result<Option<Self>> {
         match sys::open_program(id) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-            result => Self::new(result.with_context(|| format!("cannot open BPF program {id}"))?).map(Some),
+            result => Self::new(result.with_context(|| format!("cannot open BPF program {id}"))?)
+                .map(Some),
         }
     }
 
@@ -118,9 +123,13 @@ impl Live {
                 newest = Some((number, id, maps));
             }
         }
-        let Some((number, id, maps)) = newest else { return Ok(Self { stranger, ..Self::default() }) };
-        let record = Record::decode(&records[&id]).with_context(|| format!("cannot read the rules of {}", link.name))?;
-        let current = programs.filter_map(|program| (numbers[&program.id] == number).then_some(program.id));
+        let Some((number, id, maps)) = newest else {
+            return Ok(Self { stranger, ..Self::default() });
+        };
+        let record = Record::decode(&records[&id])
+            .with_context(|| format!("cannot read the rules of {}", link.name))?;
+        let current =
+            programs.filter_map(|program| (numbers[&program.id] == number).then_some(program.id));
         Ok(Self { programs, stranger, newest: Some((record, maps)), current })
     }
 
@@ -143,7 +152,9 @@ impl Live {
     /// The state of the newest programs, unless it is of another layout or all but lost.
     pub fn store(&self) -> Result<Option<Store>> {
         let Some((record, maps)) = &self.newest else { return Ok(None) };
-        let (Some(generation), Some(placing)) = (record.generation(), &record.placing) else { return Ok(None) };
+        let (Some(generation), Some(placing)) = (record.generation(), &record.placing) else {
+            return Ok(None);
+        };
         let Ok(shared) = maps.get(name::SHARED) else { return Ok(None) };
         Ok(Some(Store {
             backing: Backing::Kernel,
@@ -168,8 +179,15 @@ impl Live {
 }
 
 impl Store {
-    pub(super) fn kernel_flows(&self, rule: Option<&str>, pick: Pick, now: u64) -> Result<Vec<Flow>> {
-        self.flows(rule, pick, now, |visit| self.table.flows.iter().try_for_each(|map| map.each_flow(visit)))
+    pub(super) fn kernel_flows(
+        &self,
+        rule: Option<&str>,
+        pick: Pick,
+        now: u64,
+    ) -> Result<Vec<Flow>> {
+        self.flows(rule, pick, now, |visit| {
+            self.table.flows.iter().try_for_each(|map| map.each_flow(visit))
+        })
     }
 }
 
@@ -187,6 +205,8 @@ pub fn flows(interface: &str, rule: Option<&str>, pick: Pick) -> Result<Vec<Flow
         let names: Vec<_> = rules.iter().map(|rule| quoted(&rule.name)).collect();
         bail!("{} has no rule {}; it has {}", link.name, quoted(name), names.join(", "));
     }
-    let store = live.store()?.context("another version of shaper attached the rules; run `shaper upgrade`")?;
+    let store = live
+        .store()?
+        .context("another version of shaper attached the rules; run `shaper upgrade`")?;
     store.kernel_flows(rule, pick, now)
 }

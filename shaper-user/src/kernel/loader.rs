@@ -12,7 +12,10 @@ use anyhow::{Context, Result, anyhow};
 use aya_obj::{
     Object,
     btf::BtfFeatures,
-    generated::{BPF_F_XDP_HAS_FRAGS, BPF_PSEUDO_MAP_FD, BPF_PSEUDO_MAP_VALUE, bpf_attach_type, bpf_prog_type},
+    generated::{
+        BPF_F_XDP_HAS_FRAGS, BPF_PSEUDO_MAP_FD, BPF_PSEUDO_MAP_VALUE, bpf_attach_type,
+        bpf_prog_type,
+    },
 };
 use shaper_common::plan::{Plan, feature};
 
@@ -59,7 +62,8 @@ impl Loader {
         let mut object = Object::parse(OBJECT)?;
         // Linux 6.1 has every one of them.
         let features = BtfFeatures::new(true, true, true, false, true, true, true, true);
-        let btf = object.fixup_and_sanitize_btf(&features)?.context("the object has no BTF")?.to_bytes();
+        let btf =
+            object.fixup_and_sanitize_btf(&features)?.context("the object has no BTF")?.to_bytes();
         let btf = sys::load_btf(&btf).context("the kernel refuses the program's types")?;
         Ok(Self { object, btf })
     }
@@ -71,14 +75,22 @@ impl Loader {
         Ok(region)
     }
 
-    pub fn load(&self, entry: Entry, plan: &Plan, lookup: &Region<u64>, store: &Store) -> Result<OwnedFd> {
+    pub fn load(
+        &self,
+        entry: Entry,
+        plan: &Plan,
+        lookup: &Region<u64>,
+        store: &Store,
+    ) -> Result<OwnedFd> {
         let mut object = self.object.clone();
         object.programs.retain(|name, _| name == entry.name());
         let shapes = std::mem::take(&mut object.maps);
         let plan_map = Map::constant(name::PLAN, bytemuck::bytes_of(plan))?;
         // What is left are aya-log's ring and its strings.
         let own = |name: &str, shape: &aya_obj::Map| match shape.data() {
-            [] if plan.uses(feature::LOG) => Map::ring(name, LOG_RING.max(rustix::param::page_size())),
+            [] if plan.uses(feature::LOG) => {
+                Map::ring(name, LOG_RING.max(rustix::param::page_size()))
+            }
             [] => Map::ring(name, rustix::param::page_size()),
             data => Map::constant(name, data),
         };
@@ -93,27 +105,45 @@ impl Loader {
         }
 
         let text: HashSet<usize> = object.functions.keys().map(|&(section, _)| section).collect();
-        let relocations = maps.iter().map(|(name, map, shape)| (*name, map.as_fd().as_raw_fd(), *shape));
+        let relocations =
+            maps.iter().map(|(name, map, shape)| (*name, map.as_fd().as_raw_fd(), *shape));
         object.relocate_maps(relocations, &text)?;
         object.relocate_calls(&text)?;
-        let key = object.programs.get(entry.name()).context("the object lacks a program")?.function_key();
+        let key =
+            object.programs.get(entry.name()).context("the object lacks a program")?.function_key();
         let function = object.functions.get_mut(&key).context("the object lacks a function")?;
+        // Empty assembly leaves two lines on one instruction, which the kernel refuses.
+        function.line_info.line_info.dedup_by_key(|line| line.insn_off);
         let direct = [Some(plan_map.as_fd()), store.shared.fd(), store.board.fd()];
         point_at_values(&mut function.instructions, &Vec::from_iter(direct.into_iter().flatten()));
 
         let (kind, attach_type, flags) = match entry {
-            Entry::Xdp => (bpf_prog_type::BPF_PROG_TYPE_XDP, bpf_attach_type::BPF_XDP as u32, BPF_F_XDP_HAS_FRAGS),
+            Entry::Xdp => (
+                bpf_prog_type::BPF_PROG_TYPE_XDP,
+                bpf_attach_type::BPF_XDP as u32,
+                BPF_F_XDP_HAS_FRAGS,
+            ),
             Entry::Tc | Entry::Redirect => (bpf_prog_type::BPF_PROG_TYPE_SCHED_CLS, 0, 0),
         };
-        let load = sys::Load { function, kind, attach_type, flags, license: &object.license, btf: self.btf.as_fd() };
+        let load = sys::Load {
+            function,
+            kind,
+            attach_type,
+            flags,
+            license: &object.license,
+            btf: self.btf.as_fd(),
+        };
         sys::load_program(&load, &mut []).map_err(|error| {
             let mut log = vec![0; 64 << 20];
             drop(sys::load_program(&load, &mut log));
             let log = String::from_utf8_lossy(&log);
             let log = log.trim_end_matches('\0');
             log::debug!("the verifier's log:\n{log}");
-            let last = log.lines().rfind(|line| !line.starts_with("processed ")).unwrap_or_default();
-            anyhow!("the kernel refuses the program: {error} {last}; RUST_LOG=shaper=debug shows more")
+            let last =
+                log.lines().rfind(|line| !line.starts_with("processed ")).unwrap_or_default();
+            anyhow!(
+                "the kernel refuses the program: {error} {last}; RUST_LOG=shaper=debug shows more"
+            )
         })
     }
 }

@@ -13,6 +13,7 @@ use bytemuck::Zeroable;
 use shaper_common::state::Flow;
 
 use super::sys;
+use crate::store::{Backing, Region};
 
 const BPF_F_RDONLY_PROG: u32 = 1 << 7;
 const BPF_F_MMAPABLE: u32 = 1 << 10;
@@ -46,15 +47,28 @@ impl AsFd for Map {
 }
 
 impl Map {
-    fn create(name: &str, kind: bpf_map_type, sizes: [usize; 2], entries: usize, flags: u32) -> Result<Self> {
+    fn create(
+        name: &str,
+        kind: bpf_map_type,
+        sizes: [usize; 2],
+        entries: usize,
+        flags: u32,
+    ) -> Result<Self> {
         let [key, value] = sizes.map(|size| size as u32);
-        let shape = aya_obj::Map::new_from_params(kind as u32, key, value, entries.try_into()?, flags);
+        let shape =
+            aya_obj::Map::new_from_params(kind as u32, key, value, entries.try_into()?, flags);
         Ok(Self(Arc::new(MapData::create(shape, name, None)?)))
     }
 
     /// An array that can be mapped into memory.
     pub fn array<T>(name: &str, length: usize) -> Result<Self> {
-        Self::create(name, bpf_map_type::BPF_MAP_TYPE_ARRAY, [4, size_of::<T>()], length, BPF_F_MMAPABLE)
+        Self::create(
+            name,
+            bpf_map_type::BPF_MAP_TYPE_ARRAY,
+            [4, size_of::<T>()],
+            length,
+            BPF_F_MMAPABLE,
+        )
     }
 
     pub fn hash<K, V>(name: &str, capacity: u32) -> Result<Self> {
@@ -68,9 +82,15 @@ impl Map {
 
     /// One value that nothing can change. The verifier reads it as constants.
     pub(super) fn constant(name: &str, bytes: &[u8]) -> Result<Self> {
-        let map = Self::create(name, bpf_map_type::BPF_MAP_TYPE_ARRAY, [4, bytes.len()], 1, BPF_F_RDONLY_PROG)?;
+        let map = Self::create(
+            name,
+            bpf_map_type::BPF_MAP_TYPE_ARRAY,
+            [4, bytes.len()],
+            1,
+            BPF_F_RDONLY_PROG,
+        )?;
         // SAFETY: the map's value has just been given this length.
-        unsafe { sys::first_value(bpf_cmd::BPF_MAP_UPDATE_ELEM, map.as_fd(), bytes.as_ptr()) }
+        unsafe { sys::array_value(bpf_cmd::BPF_MAP_UPDATE_ELEM, map.as_fd(), 0, bytes.as_ptr()) }
             .with_context(|| format!("cannot fill the map {name}"))?;
         map.frozen()
     }
@@ -102,18 +122,38 @@ impl Map {
     /// The number of entries, once its values are known to be the size of a `T`.
     pub fn length_of<T>(&self) -> Result<usize> {
         let info = self.0.info()?;
-        ensure!(info.value_size() as usize == size_of::<T>(), "a map is of another version of shaper");
+        ensure!(
+            info.value_size() as usize == size_of::<T>(),
+            "a map is of another version of shaper"
+        );
         Ok(info.max_entries() as usize)
     }
 
     /// The value of a [`Map::constant`].
     pub(super) fn bytes(&self) -> Result<Vec<u8>> {
         let info = self.0.info()?;
-        ensure!(info.map_type()? == aya::maps::MapType::Array, "a map is of another version of shaper");
+        ensure!(
+            info.map_type()? == aya::maps::MapType::Array,
+            "a map is of another version of shaper"
+        );
         let mut bytes = vec![0; info.value_size() as usize];
         // SAFETY: the buffer has the length of the array's value.
-        unsafe { sys::first_value(bpf_cmd::BPF_MAP_LOOKUP_ELEM, self.as_fd(), bytes.as_mut_ptr()) }?;
+        unsafe {
+            sys::array_value(bpf_cmd::BPF_MAP_LOOKUP_ELEM, self.as_fd(), 0, bytes.as_mut_ptr())
+        }?;
         Ok(bytes)
+    }
+
+    /// A copy of an array. One that was opened for reading only cannot be mapped.
+    pub(super) fn copy<T: Zeroable>(&self) -> Result<Region<T>> {
+        let mut values = Region::new(Backing::Process, "the counters", self.length_of::<T>()?)?;
+        ensure!(self.0.info()?.map_type()? == aya::maps::MapType::Array, "a map is not an array");
+        for (index, value) in (0..).zip(values.iter_mut()) {
+            let value = std::ptr::from_mut::<T>(value).cast();
+            // SAFETY: the array's values are the size of a `T`, and are what the pipeline wrote.
+            unsafe { sys::array_value(bpf_cmd::BPF_MAP_LOOKUP_ELEM, self.as_fd(), index, value) }?;
+        }
+        Ok(values)
     }
 
     /// Visits every bucket of the flow table.
@@ -124,8 +164,9 @@ impl Map {
         let (mut keys, mut cursor) = (vec![0u64; BATCH], None);
         loop {
             // SAFETY: these are the flow table's types, and any bytes are a value of either.
-            let (count, more) = unsafe { sys::next_batch(self.as_fd(), &mut cursor, &mut keys, &mut values) }
-                .context("cannot read the flow table")?;
+            let (count, more) =
+                unsafe { sys::next_batch(self.as_fd(), &mut cursor, &mut keys, &mut values) }
+                    .context("cannot read the flow table")?;
             keys[..count].iter().zip(&values).for_each(|(&key, flow)| visit(key, flow));
             if !more {
                 return Ok(());

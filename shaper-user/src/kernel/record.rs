@@ -46,7 +46,8 @@ pub struct Record {
 impl Record {
     pub fn new(store: &Store, shape: &Shape, found: &Found) -> Self {
         let Generation { number, seeds, ref rosters, trial_end } = store.generation;
-        let (limits, seats) = rosters.iter().map(|roster| (roster.limits.clone(), roster.seats.clone())).unzip();
+        let (limits, seats) =
+            rosters.iter().map(|roster| (roster.limits.clone(), roster.seats.clone())).unzip();
         let table = (store.table.capacity, store.table.number);
         Self {
             kept: Kept { number, limits, trial_end, found: found.clone() },
@@ -56,7 +57,9 @@ impl Record {
 
     pub fn encode(&self) -> Result<Vec<u8>> {
         let bytes = postcard::to_stdvec(&(FORMAT, &self.kept, LAYOUT))?;
-        self.placing.iter().try_fold(bytes, |bytes, placing| Ok(postcard::to_extend(placing, bytes)?))
+        self.placing
+            .iter()
+            .try_fold(bytes, |bytes, placing| Ok(postcard::to_extend(placing, bytes)?))
     }
 
     /// The number of a record's generation, without the cost of reading the rest.
@@ -67,9 +70,14 @@ impl Record {
     pub fn decode(bytes: &[u8]) -> Result<Self> {
         const DAMAGED: &str = "the record of the rules in the kernel is damaged";
         let (format, rest) = postcard::take_from_bytes::<u32>(bytes).context(DAMAGED)?;
-        ensure!(format == FORMAT, "a newer shaper attached these rules (format {format}); use that one");
-        let ((kept, layout), rest) = postcard::take_from_bytes::<(Kept, u32)>(rest).context(DAMAGED)?;
-        let placing = (layout == LAYOUT).then(|| postcard::from_bytes(rest)).transpose().context(DAMAGED)?;
+        ensure!(
+            format == FORMAT,
+            "a newer shaper attached these rules (format {format}); use that one"
+        );
+        let ((kept, layout), rest) =
+            postcard::take_from_bytes::<(Kept, u32)>(rest).context(DAMAGED)?;
+        let placing =
+            (layout == LAYOUT).then(|| postcard::from_bytes(rest)).transpose().context(DAMAGED)?;
         Ok(Self { kept, placing })
     }
 
@@ -82,7 +90,12 @@ impl Record {
         let (kept, placing) = (&self.kept, self.placing.as_ref()?);
         let parts = kept.limits.iter().cloned().zip(placing.seats.iter().cloned());
         let rosters = parts.map(|(limits, seats)| Roster { limits, seats }).collect();
-        Some(Generation { number: kept.number, seeds: placing.seeds, rosters, trial_end: kept.trial_end })
+        Some(Generation {
+            number: kept.number,
+            seeds: placing.seeds,
+            rosters,
+            trial_end: kept.trial_end,
+        })
     }
 }
 
@@ -100,7 +113,10 @@ impl Notice {
 
     /// `None` if it is of another layout.
     pub fn decode(bytes: &[u8]) -> Option<Self> {
-        serde_json::from_slice::<(u32, Self)>(bytes).ok().filter(|notice| notice.0 == LAYOUT).map(|notice| notice.1)
+        serde_json::from_slice::<(u32, Self)>(bytes)
+            .ok()
+            .filter(|notice| notice.0 == LAYOUT)
+            .map(|notice| notice.1)
     }
 }
 
@@ -109,7 +125,11 @@ mod tests {
     use super::*;
 
     /// Format 1, as the first release wrote it, followed by a layout that no release has.
-    const FROZEN: &[u8] = &[0];
+    const FROZEN: &[u8] = &[
+        1, 7, 1, 128, 128, 16, 0, 1, 7, 105, 110, 103, 114, 101, 115, 115, 1, 1, 0, 0, 0, 0, 0, 0,
+        0, 0, 0, 0, 0, 0, 0, 1, 1, 32, 64, 0, 0, 1, 0, 128, 224, 188, 239, 167, 87, 1, 0, 0, 0, 0,
+        0, 0, 0, 0, 0, 0, 0, 0, 0,
+    ];
 
     #[test]
     fn rules_of_the_first_format_open_under_any_layout() {

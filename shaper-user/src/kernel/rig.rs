@@ -94,7 +94,10 @@ impl Rig {
     fn succeed(old: &Store, limits: &Limits, hook: RigHook, clock: RigClock) -> Result<Self> {
         let random = &mut host::random()?;
         let mut store = old.next(limits, clock.now(old), None, random)?;
-        let compiled = store.compile(if clock == RigClock::Manual { feature::MANUAL_CLOCK } else { 0 }, random.u32(..));
+        let compiled = store.compile(
+            if clock == RigClock::Manual { feature::MANUAL_CLOCK } else { 0 },
+            random.u32(..),
+        );
         let (entry, way) = match hook {
             RigHook::Xdp => (Entry::Xdp, Way::Ingress),
             RigHook::TcIngress => (Entry::Tc, Way::Ingress),
@@ -128,9 +131,11 @@ impl Rig {
     pub fn run_aggregate(&self, frame: &[u8], segment: u32) -> Result<Ran> {
         let (mut out, mut skb) = (vec![0; frame.len() + reply::LONGEST], [0u32; SKB_WORDS]);
         skb[GSO_SIZE] = segment;
-        let context = if self.hook == RigHook::Xdp { &mut [] } else { bytemuck::bytes_of_mut(&mut skb) };
+        let context =
+            if self.hook == RigHook::Xdp { &mut [] } else { bytemuck::bytes_of_mut(&mut skb) };
         let (before, cpu) = (self.now(), rustix::thread::sched_getcpu());
-        let run = sys::test_run(self.program(), frame, &mut out, context, 1).context("cannot run the program")?;
+        let run = sys::test_run(self.program(), frame, &mut out, context, 1)
+            .context("cannot run the program")?;
         out.truncate(run.length);
         let action = match (self.hook, run.result as i32) {
             (RigHook::Xdp, 1) => Action::Drop,
@@ -147,12 +152,17 @@ impl Rig {
             RigHook::TcIngress => peek(&self.store.locals[cpu].departure),
             _ => bytemuck::cast([skb[TSTAMP], skb[TSTAMP + 1]]),
         };
-        Ok(Ran { action, frame: out, delay: Duration::from_nanos(departure.saturating_sub(before)) })
+        Ok(Ran {
+            action,
+            frame: out,
+            delay: Duration::from_nanos(departure.saturating_sub(before)),
+        })
     }
 
     /// Runs one frame `count` times in one system call, and returns the mean time of a run.
     pub fn repeat(&self, frame: &[u8], count: u32) -> Result<Duration> {
-        let run = sys::test_run(self.program(), frame, &mut [], &mut [], count).context("cannot run the program")?;
+        let run = sys::test_run(self.program(), frame, &mut [], &mut [], count)
+            .context("cannot run the program")?;
         Ok(Duration::from_nanos(run.nanoseconds.into()))
     }
 

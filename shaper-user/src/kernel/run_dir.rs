@@ -34,7 +34,9 @@ fn private_file(path: impl AsRef<Path>) -> Result<File> {
     let path = path.as_ref();
     let mut options = OpenOptions::new();
     options.read(true).write(true).create(true).truncate(false).mode(0o600);
-    make_dir(ROOT).and_then(|()| options.open(path)).with_context(|| format!("cannot open {}", path.display()))
+    make_dir(ROOT)
+        .and_then(|()| options.open(path))
+        .with_context(|| format!("cannot open {}", path.display()))
 }
 
 /// Held by the one command that may change rules.
@@ -49,7 +51,9 @@ impl Lock {
 
     /// Changes the [`stamp`]. It is done before the rules change, as a command may be killed after.
     pub fn announce_change(&self) -> Result<()> {
-        self.0.write_all_at(&super::host::now().to_ne_bytes(), 0).with_context(|| format!("cannot write {LOCK}"))
+        self.0
+            .write_all_at(&super::host::now().to_ne_bytes(), 0)
+            .with_context(|| format!("cannot write {LOCK}"))
     }
 }
 
@@ -62,7 +66,8 @@ pub fn stamp() -> Result<u64> {
 
 /// The file that the `serve` of this network namespace keeps locked.
 pub fn serve_lock() -> Result<File> {
-    let namespace = rustix::fs::stat("/proc/thread-self/ns/net").context("cannot tell the network namespace")?;
+    let namespace = rustix::fs::stat("/proc/thread-self/ns/net")
+        .context("cannot tell the network namespace")?;
     private_file(format!("{ROOT}/serve-{}.lock", namespace.st_ino))
 }
 
@@ -75,7 +80,8 @@ pub fn publish(program: u32, maps: &[(&str, &Map)]) -> Result<()> {
     make_dir(PINS)?;
     if rustix::fs::statfs(PINS)?.f_type as u32 != BPF_FS_MAGIC {
         let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
-        mount("shaper", PINS, "bpf", flags, c"mode=0755").context("cannot mount a BPF file system")?;
+        mount("shaper", PINS, "bpf", flags, c"mode=0755")
+            .context("cannot mount a BPF file system")?;
     }
     for (name, map) in maps {
         let path = pin_path(program, name);
@@ -99,7 +105,8 @@ pub fn create_gauge_file(path: &Path) -> io::Result<File> {
 /// Removes the files of the programs in `retired`, and of all programs and maps that are gone.
 pub fn sweep(retired: &[u32]) {
     let program_is_gone = |id| {
-        retired.contains(&id) || sys::open_program(id).is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
+        retired.contains(&id)
+            || sys::open_program(id).is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
     };
     remove_where(PINS, program_is_gone);
     remove_where(GAUGES, |id| Map::by_id(id).is_err());
@@ -107,7 +114,8 @@ pub fn sweep(retired: &[u32]) {
 
 fn remove_where(folder: &str, is_gone: impl Fn(u32) -> bool) {
     for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
-        let owner = entry.file_name().to_str().and_then(|name| name.split_once('-')?.0.parse().ok());
+        let owner =
+            entry.file_name().to_str().and_then(|name| name.split_once('-')?.0.parse().ok());
         if owner.is_some_and(&is_gone)
             && let Err(error) = fs::remove_file(entry.path())
         {

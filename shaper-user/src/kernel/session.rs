@@ -71,14 +71,17 @@ impl Session {
             }
             None => false,
         };
-        let trial_left = record.kept.trial_end.and_then(|end| end.checked_sub(now)).map(Duration::from_nanos);
+        let trial_left =
+            record.kept.trial_end.and_then(|end| end.checked_sub(now)).map(Duration::from_nanos);
         self.last_read = Some((link.index, live));
         Ok(Some(InForce { limits, trial_left, whole }))
     }
 
     /// Keeps a running trial; false if there is none.
     pub fn confirm(&mut self, link: &Link) -> Result<bool> {
-        let Some(trial) = self.in_force(link)?.filter(|now| now.trial_left.is_some()) else { return Ok(false) };
+        let Some(trial) = self.in_force(link)?.filter(|now| now.trial_left.is_some()) else {
+            return Ok(false);
+        };
         self.install(&[(link.clone(), trial.limits)], None)?;
         Ok(true)
     }

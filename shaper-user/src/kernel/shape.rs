@@ -22,16 +22,25 @@ pub struct Shape {
 impl Shape {
     /// The shape for `all` the limits, of which the first chooses the hook, and why `auto` did
     /// not take XDP. `obstacle` is what keeps any rules from XDP on this interface.
-    pub fn choose(link: &Link, all: &[&Limits], obstacle: Option<String>) -> Result<(Self, Option<String>)> {
-        let rules = |way: Way| all.iter().flat_map(|limits| &limits.rules).filter(move |rule| way.has(rule));
+    pub fn choose(
+        link: &Link,
+        all: &[&Limits],
+        obstacle: Option<String>,
+    ) -> Result<(Self, Option<String>)> {
+        let rules = |way: Way| {
+            all.iter().flat_map(|limits| &limits.rules).filter(move |rule| way.has(rule))
+        };
         let queue = |way| queue_for(rules(way).filter_map(|rule| rule.limit.as_ref()));
         let (ingress, choice) = (rules(Way::Ingress).next().is_some(), all[0].hook);
 
         let unfit = rules(Way::Ingress).find_map(|rule| unfit_for_xdp(rule, link));
-        let obstacle = obstacle.or_else(|| (!link.ethernet).then(|| format!("{} is not Ethernet", link.name)));
+        let obstacle =
+            obstacle.or_else(|| (!link.ethernet).then(|| format!("{} is not Ethernet", link.name)));
         match (&unfit, &obstacle) {
             _ if choice != HookChoice::Xdp || !ingress => {}
-            (Some(why), _) => refuse!("XDP cannot be used: {why}; use `--hook auto` or `--hook tc`"),
+            (Some(why), _) => {
+                refuse!("XDP cannot be used: {why}; use `--hook auto` or `--hook tc`")
+            }
             (_, Some(why)) => bail!("XDP cannot be used: {why}; use `--hook auto` or `--hook tc`"),
             (None, None) => {}
         }
@@ -54,15 +63,27 @@ impl Shape {
     /// of its own generation.
     pub fn missing<T>(&self, present: &Hooks<T>) -> impl Iterator<Item = String> {
         let places = [
-            (self.xdp && present.xdp.is_none(), "the XDP program is gone, so ingress is not limited"),
-            (self.needs.tc_ingress && present.ingress.is_none(), "the tc filter is gone, so ingress is not limited"),
-            (self.needs.tc_egress && present.egress.is_none(), "the tc filter is gone, so egress is not limited"),
+            (
+                self.xdp && present.xdp.is_none(),
+                "the XDP program is gone, so ingress is not limited",
+            ),
+            (
+                self.needs.tc_ingress && present.ingress.is_none(),
+                "the tc filter is gone, so ingress is not limited",
+            ),
+            (
+                self.needs.tc_egress && present.egress.is_none(),
+                "the tc filter is gone, so egress is not limited",
+            ),
             (
                 self.needs.ingress_queue.is_some() && present.redirect.is_none(),
                 "the tc filter that queues is gone, so ingress is not delayed",
             ),
         ];
-        places.into_iter().filter(|place| place.0).map(|place| format!("{}; `shaper upgrade` puts it back", place.1))
+        places
+            .into_iter()
+            .filter(|place| place.0)
+            .map(|place| format!("{}; `shaper upgrade` puts it back", place.1))
     }
 }
 
@@ -73,7 +94,9 @@ fn unfit_for_xdp(rule: &Rule, link: &Link) -> Option<String> {
         Some(Over::Reject) if link.kind.as_deref() == Some("veth") => {
             "answers senders, and veth may lose what XDP sends"
         }
-        _ if !rule.matches.vlan.is_any() => "matches a VLAN, and a NIC may take the tag off before XDP",
+        _ if !rule.matches.vlan.is_any() => {
+            "matches a VLAN, and a NIC may take the tag off before XDP"
+        }
         _ => return None,
     };
     Some(format!("rule {} {why}", quoted(&rule.name)))

@@ -13,7 +13,6 @@ use super::{
 use crate::{
     net::{Link, Net},
     snapshot::{InterfaceStats, Snapshot},
-    store::Region,
 };
 
 /// The totals of one interface or all, for any user.
@@ -98,24 +97,38 @@ fn look(net: &mut Net, link: &Link, ids: &crate::net::Hooks<u32>) -> Result<(Loo
     };
     let name = link.name.clone();
     let Some(Notice { shape, summary, .. }) = &newest.notice else {
-        let problems = vec!["another version of shaper attached the rules; run `shaper upgrade`".into()];
-        return Ok((Look::Stats(Box::new(InterfaceStats { name, problems, ..InterfaceStats::default() })), complete));
+        let problems =
+            vec!["another version of shaper attached the rules; run `shaper upgrade`".into()];
+        return Ok((
+            Look::Stats(Box::new(InterfaceStats { name, problems, ..InterfaceStats::default() })),
+            complete,
+        ));
     };
-    let counters = Region::<Counters>::of(newest.counters.clone(), false)?;
-    let (board, id) = (Region::<Board>::of(newest.board.clone(), false)?, newest.counters.id()?);
-    let counted = summary.stats(&counters, &board[0], host::now(), |mark| gauges::last_reading(id, mark));
+    let counters = newest.counters.copy::<Counters>()?;
+    let (board, id) = (newest.board.copy::<Board>()?, newest.counters.id()?);
+    let counted =
+        summary.stats(&counters, &board[0], host::now(), |mark| gauges::last_reading(id, mark));
     if counted.rules.is_empty() && counted.trial_seconds_left.is_none() {
         return Ok((Look::Nothing, complete));
     }
 
-    let current = published.filter_map(|published| (number(published) == number(newest)).then_some(()));
+    let current =
+        published.filter_map(|published| (number(published) == number(newest)).then_some(()));
     let mut problems: Vec<_> = shape.missing(&current).collect();
     if current.iter().count() < published.iter().count() {
-        problems.push("a program of earlier rules is still attached; `shaper upgrade` removes it".into());
+        problems.push(
+            "a program of earlier rules is still attached; `shaper upgrade` removes it".into(),
+        );
     }
     complete &= problems.is_empty();
     let health = net.queue_health(link, &shape.needs)?;
     problems.extend(health.problems);
-    let stats = InterfaceStats { name, hook: shape.hook(), queue_dropped: health.dropped, problems, ..counted };
+    let stats = InterfaceStats {
+        name,
+        hook: shape.hook(),
+        queue_dropped: health.dropped,
+        problems,
+        ..counted
+    };
     Ok((Look::Stats(Box::new(stats)), complete))
 }

@@ -30,7 +30,9 @@ fn zeroed() -> bpf_attr {
 /// Each pointer in `attr` must be valid for what the command does with it.
 unsafe fn bpf(command: bpf_cmd, attr: &mut bpf_attr) -> io::Result<i32> {
     // SAFETY: the size is that of `attr`, and the caller vouches for the rest.
-    let result = unsafe { libc::syscall(libc::SYS_bpf, command as u32, &raw mut *attr, size_of::<bpf_attr>()) };
+    let result = unsafe {
+        libc::syscall(libc::SYS_bpf, command as u32, &raw mut *attr, size_of::<bpf_attr>())
+    };
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result as i32) }
 }
 
@@ -48,12 +50,17 @@ pub fn freeze(map: BorrowedFd<'_>) -> io::Result<()> {
     unsafe { bpf(bpf_cmd::BPF_MAP_FREEZE, &mut attr) }.map(drop)
 }
 
-/// Reads or writes the first value of an array.
+/// Reads or writes a value of an array.
 ///
 /// # Safety
 /// `value` must point to as many bytes as a value of the map has.
-pub unsafe fn first_value(command: bpf_cmd, map: BorrowedFd<'_>, value: *const u8) -> io::Result<()> {
-    let (mut attr, key) = (zeroed(), 0u32);
+pub unsafe fn array_value(
+    command: bpf_cmd,
+    map: BorrowedFd<'_>,
+    key: u32,
+    value: *const u8,
+) -> io::Result<()> {
+    let mut attr = zeroed();
     attr.__bindgen_anon_2.map_fd = raw(map);
     attr.__bindgen_anon_2.key = &raw const key as u64;
     attr.__bindgen_anon_2.__bindgen_anon_1.value = value as u64;
@@ -121,7 +128,8 @@ pub fn program_info(program: BorrowedFd<'_>) -> io::Result<ProgramInfo> {
     // SAFETY: both buffers have the lengths that are stated.
     unsafe { bpf(bpf_cmd::BPF_OBJ_GET_INFO_BY_FD, &mut attr) }?;
     maps.truncate(info.nr_map_ids as usize);
-    let name = info.name.iter().map(|&byte| char::from(byte as u8)).take_while(|&letter| letter != '\0');
+    let name =
+        info.name.iter().map(|&byte| char::from(byte as u8)).take_while(|&letter| letter != '\0');
     Ok(ProgramInfo { id: info.id, name: name.collect(), maps })
 }
 
@@ -154,7 +162,8 @@ pub struct Load<'a> {
 /// With room in `log`, the verifier explains itself there, with source lines.
 pub fn load_program(load: &Load<'_>, log: &mut [u8]) -> io::Result<OwnedFd> {
     let Load { function, .. } = *load;
-    let (functions, lines) = (function.func_info.func_info_bytes(), function.line_info.line_info_bytes());
+    let (functions, lines) =
+        (function.func_info.func_info_bytes(), function.line_info.line_info_bytes());
     let mut attr = zeroed();
     // SAFETY: this is the member that the command uses.
     let fields = unsafe { &mut attr.__bindgen_anon_3 };
@@ -163,13 +172,16 @@ pub fn load_program(load: &Load<'_>, log: &mut [u8]) -> io::Result<OwnedFd> {
     }
     (fields.prog_type, fields.expected_attach_type) = (load.kind as u32, load.attach_type);
     (fields.prog_flags, fields.license) = (load.flags, load.license.as_ptr() as u64);
-    (fields.insns, fields.insn_cnt) = (function.instructions.as_ptr() as u64, function.instructions.len() as u32);
+    (fields.insns, fields.insn_cnt) =
+        (function.instructions.as_ptr() as u64, function.instructions.len() as u32);
     (fields.prog_btf_fd, fields.func_info) = (raw(load.btf), functions.as_ptr() as u64);
     fields.func_info_cnt = function.func_info.len() as u32;
     fields.func_info_rec_size = function.func_info_rec_size as u32;
     if !log.is_empty() {
-        (fields.log_level, fields.log_buf, fields.log_size) = (1, log.as_mut_ptr() as u64, log.len() as u32);
-        (fields.line_info, fields.line_info_cnt) = (lines.as_ptr() as u64, function.line_info.len() as u32);
+        (fields.log_level, fields.log_buf, fields.log_size) =
+            (1, log.as_mut_ptr() as u64, log.len() as u32);
+        (fields.line_info, fields.line_info_cnt) =
+            (lines.as_ptr() as u64, function.line_info.line_info.len() as u32);
         fields.line_info_rec_size = function.line_info_rec_size as u32;
     }
     loop {
@@ -215,5 +227,9 @@ pub fn test_run(
         bpf(bpf_cmd::BPF_PROG_TEST_RUN, &mut attr)?;
         attr.test
     };
-    Ok(TestRun { result: test.retval, nanoseconds: test.duration, length: test.data_size_out as usize })
+    Ok(TestRun {
+        result: test.retval,
+        nanoseconds: test.duration,
+        length: test.data_size_out as usize,
+    })
 }

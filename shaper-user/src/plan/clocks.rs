@@ -62,7 +62,11 @@ struct Moment {
 
 impl Moment {
     fn of(pace: &Pace, time: u64) -> Self {
-        Self { credit: pace.credit(time), burst: pace.terms.burst, open: pace.terms.is(Terms::OPEN) }
+        Self {
+            credit: pace.credit(time),
+            burst: pace.terms.burst,
+            open: pace.terms.is(Terms::OPEN),
+        }
     }
 }
 
@@ -108,7 +112,10 @@ impl Predecessor {
         };
         for (position, (rule, seat)) in generation.rosters[roster].rules().enumerate() {
             let Some(limit) = &rule.limit else { continue };
-            found.rules.insert((seat.slot, seat.tag), (pace_index(roster, position), limit.follow.is_some()));
+            found.rules.insert(
+                (seat.slot, seat.tag),
+                (pace_index(roster, position), limit.follow.is_some()),
+            );
             for &key in seat.subscribers.iter().flatten() {
                 found.subscribers[key::index(key) as usize] = key;
             }
@@ -130,22 +137,40 @@ impl Predecessor {
 
 impl Clocks<'_> {
     /// Fills the paces of the generation that follows this one at `now`.
-    pub fn hand_over(&self, next: &Generation, paces: &mut [Pace], shared: &Shared, machine: Machine, now: u64) {
-        let earlier = self.generation.living(now).map(|(index, _)| Predecessor::new(self.generation, index));
+    pub fn hand_over(
+        &self,
+        next: &Generation,
+        paces: &mut [Pace],
+        shared: &Shared,
+        machine: Machine,
+        now: u64,
+    ) {
+        let earlier =
+            self.generation.living(now).map(|(index, _)| Predecessor::new(self.generation, index));
         let earlier: Vec<_> = earlier.collect();
         for (index, roster) in next.rosters.iter().enumerate() {
             // The rules that come back after a trial take over from the trial's.
-            let trial = next.trial_end.filter(|_| index == 1).map(|end| (Predecessor::new(next, 0), end));
-            let succeed = |paces: &mut [Pace], at: usize, terms: Terms, find: &dyn Fn(&Predecessor) -> Option<usize>| {
-                let on_trial = trial.as_ref().and_then(|(trial, end)| Some((&paces[find(trial)?], *end)));
-                let from = on_trial.or_else(|| Some((&self.paces[earlier.iter().find_map(find)?], now)));
-                let (from, time) = (from.map(|(pace, time)| Moment::of(pace, time)), from.map_or(now, |from| from.1));
+            let trial =
+                next.trial_end.filter(|_| index == 1).map(|end| (Predecessor::new(next, 0), end));
+            let succeed = |paces: &mut [Pace],
+                           at: usize,
+                           terms: Terms,
+                           find: &dyn Fn(&Predecessor) -> Option<usize>| {
+                let on_trial =
+                    trial.as_ref().and_then(|(trial, end)| Some((&paces[find(trial)?], *end)));
+                let from =
+                    on_trial.or_else(|| Some((&self.paces[earlier.iter().find_map(find)?], now)));
+                let (from, time) = (
+                    from.map(|(pace, time)| Moment::of(pace, time)),
+                    from.map_or(now, |from| from.1),
+                );
                 start(&mut paces[at], terms, from, time);
             };
             let subscribers = subscriber_paces(next, index);
             for (position, (rule, seat)) in roster.rules().enumerate() {
                 let Some(limit) = &rule.limit else { continue };
-                let (first, state) = (pace_index(index, position), &shared.rules[seat.slot as usize]);
+                let (first, state) =
+                    (pace_index(index, position), &shared.rules[seat.slot as usize]);
                 let gauged = gauge_terms(limit, state.reading(), machine);
                 for (turn, rate) in rates(limit).into_iter().enumerate() {
                     let terms = gauged.unwrap_or_else(|| terms(limit, rate, None, machine));
@@ -154,11 +179,14 @@ impl Clocks<'_> {
                 let peak = peak_terms(limit, machine).unwrap_or_default();
                 succeed(paces, first + 2, peak, &|from| Some(from.rule(seat, state)?[1]));
 
-                let (rows, mut plans) = (limit.table.iter().flat_map(|table| &table.subscribers), HashMap::default());
+                let (rows, mut plans) =
+                    (limit.table.iter().flat_map(|table| &table.subscribers), HashMap::default());
                 for (row, &key) in seat.subscribers.iter().flat_map(|keys| rows.clone().zip(keys)) {
                     let plan = plans.entry((row.rate, row.burst));
                     let terms = *plan.or_insert_with(|| terms(limit, row.rate, row.burst, machine));
-                    succeed(paces, subscribers + key::index(key) as usize, terms, &|from| from.subscriber(key));
+                    succeed(paces, subscribers + key::index(key) as usize, terms, &|from| {
+                        from.subscriber(key)
+                    });
                 }
             }
         }

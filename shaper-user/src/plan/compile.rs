@@ -70,8 +70,19 @@ pub fn counted_by(rule: &Rule, way: Way) -> Option<Per> {
 
 impl Compiler<'_> {
     /// Writes the roster's rules of one direction into the plan, from index `first`.
-    fn set(&mut self, plan: &mut Plan, index: usize, roster: &Roster, way: Way, first: usize) -> RuleSet {
-        let all = roster.rules().enumerate().map(|(position, (rule, seat))| Member { position, rule, seat });
+    fn set(
+        &mut self,
+        plan: &mut Plan,
+        index: usize,
+        roster: &Roster,
+        way: Way,
+        first: usize,
+    ) -> RuleSet {
+        let all = roster.rules().enumerate().map(|(position, (rule, seat))| Member {
+            position,
+            rule,
+            seat,
+        });
         let (members, others): (Vec<_>, Vec<_>) =
             all.filter(|member| member.rule.enabled).partition(|member| way.has(member.rule));
         let mut set = self.matches(&members, way);
@@ -92,7 +103,10 @@ impl Compiler<'_> {
             set.indexes[RuleSet::place(1 << bit) as usize] = (first + bit) as u8;
         }
         // Rules that were made together learn together; the rest have finished.
-        let is_new = |member: &Member| set.learning_end - member.seat.learning_end.min(set.learning_end) < 2 * shaper_common::SECOND;
+        let is_new = |member: &Member| {
+            set.learning_end - member.seat.learning_end.min(set.learning_end)
+                < 2 * shaper_common::SECOND
+        };
         set.learning = set.connections & mask_of(&members, is_new);
         set.tracked = set.connections;
 
@@ -135,7 +149,11 @@ impl Compiler<'_> {
             limits,
             allows: mask_of(members, |member| member.rule.limit.is_none()),
             unaddressed: mask_of(&matches, |all| {
-                all.src.is_any() && all.dst.is_any() && all.proto.is_any() && all.sport.is_any() && all.dport.is_any()
+                all.src.is_any()
+                    && all.dst.is_any()
+                    && all.proto.is_any()
+                    && all.sport.is_any()
+                    && all.dport.is_any()
             }),
             proto: lookup.protocols(&Vec::from_iter(matches.iter().map(|all| &all.proto)), limits),
             vlan: lookup.vlans(&Vec::from_iter(matches.iter().map(|all| &all.vlan))),
@@ -155,7 +173,8 @@ impl Compiler<'_> {
         let Member { position, rule, seat } = member;
         let subscribers = limit.table.as_ref().map(|table| {
             let rows = table.subscribers.iter().zip(&seat.subscribers[way as usize]);
-            let prefixes = rows.flat_map(|(row, &key)| row.addresses.iter().map(move |&net| (net, key)));
+            let prefixes =
+                rows.flat_map(|(row, &key)| row.addresses.iter().map(move |&net| (net, key)));
             self.lookup.longest_prefixes(prefixes)
         });
         let period = match (limit.warm_up, limit.rate) {
@@ -202,7 +221,8 @@ fn features(limit: &Limit, machine: Machine) -> u32 {
     let (kind, keyed) = (limit.kind(), keyed_by(limit).is_some());
     let delays = matches!(limit.over, Over::Delay { .. });
     let peak = terms::peak_terms(limit, machine).is_some();
-    let is_coarse = |rate| !terms::terms(limit, rate, None, machine).is(shaper_common::pace::Terms::PRECISE);
+    let is_coarse =
+        |rate| !terms::terms(limit, rate, None, machine).is(shaper_common::pace::Terms::PRECISE);
     let coarse = limit.table.is_some() || terms::rates(limit).into_iter().any(is_coarse);
     let source = limit.follow.as_ref().map(|follow| &follow.source);
     [
@@ -232,7 +252,9 @@ fn features(limit: &Limit, machine: Machine) -> u32 {
 
 fn key_mask(limit: &Limit, per: Option<Per>) -> KeyMask {
     let v4 = Ipv4Net::new_assert(Ipv4Addr::UNSPECIFIED, limit.prefix4).netmask().to_bits().to_be();
-    let v6 = bytemuck::cast(Ipv6Net::new_assert(Ipv6Addr::UNSPECIFIED, limit.prefix6).netmask().octets());
+    let v6 = bytemuck::cast(
+        Ipv6Net::new_assert(Ipv6Addr::UNSPECIFIED, limit.prefix6).netmask().octets(),
+    );
     match per {
         Some(Per::Flow) => key::WHOLE_TUPLE,
         Some(Per::Src) => KeyMask { src4: v4, src6: v6, ..KeyMask::default() },

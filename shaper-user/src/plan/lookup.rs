@@ -50,7 +50,10 @@ impl Lookup {
     }
 
     /// The value of the longest prefix that holds each address, or 0.
-    pub(super) fn longest_prefixes(&mut self, prefixes: impl Iterator<Item = (IpNet, u64)> + Clone) -> Ranges {
+    pub(super) fn longest_prefixes(
+        &mut self,
+        prefixes: impl Iterator<Item = (IpNet, u64)> + Clone,
+    ) -> Ranges {
         self.ranges(|v6| {
             let spans = prefixes.clone().filter_map(|(net, value)| Some((span(&net, v6)?, value)));
             innermost(spans.collect())
@@ -93,9 +96,9 @@ impl Lookup {
         let tree = Tree { start: self.words.len() as u32, depth: leaves.ilog2() };
         let step = |rank: usize| steps[rank.min(steps.len() - 1)];
         for node in 0..leaves {
-            let rank = node.checked_ilog2().map_or(0, |level| {
-                (2 * (node - (1 << level)) + 1) << (tree.depth - level - 1)
-            });
+            let rank = node
+                .checked_ilog2()
+                .map_or(0, |level| (2 * (node - (1 << level)) + 1) << (tree.depth - level - 1));
             if v6 {
                 self.words.push((step(rank).0 >> 64) as u64);
             }
@@ -126,7 +129,9 @@ fn numbers(range: &RangeInclusive<u16>) -> Option<Span> {
 
 fn span(net: &IpNet, v6: bool) -> Option<Span> {
     match net {
-        IpNet::V4(net) if !v6 => Some(net.network().to_bits().into()..=net.broadcast().to_bits().into()),
+        IpNet::V4(net) if !v6 => {
+            Some(net.network().to_bits().into()..=net.broadcast().to_bits().into())
+        }
         IpNet::V6(net) if v6 => Some(net.network().to_bits()..=net.broadcast().to_bits()),
         _ => None,
     }
@@ -153,7 +158,8 @@ fn sweep<T>(sets: &[&Set<T>], span: impl Fn(&T) -> Option<Span>) -> Steps {
     edges.sort_unstable_by_key(|edge| edge.0);
     let mut mask = unbounded(sets);
     let mut steps = vec![(0, mask)];
-    let mut inside: Vec<[i32; 2]> = sets.iter().map(|set| [set.include.is_empty().into(), 0]).collect();
+    let mut inside: Vec<[i32; 2]> =
+        sets.iter().map(|set| [set.include.is_empty().into(), 0]).collect();
     for (first, bit, list, change) in edges {
         let counts = &mut inside[usize::from(bit)];
         counts[usize::from(list)] += change;

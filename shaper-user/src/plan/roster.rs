@@ -88,7 +88,8 @@ impl Generation {
 
     /// The tags that its keys in the flow table bear.
     pub fn table_tags(&self) -> HashSet<u32> {
-        let keyed = self.rules().filter(|(rule, _)| rule.limit.as_ref().and_then(keyed_by).is_some());
+        let keyed =
+            self.rules().filter(|(rule, _)| rule.limit.as_ref().and_then(keyed_by).is_some());
         keyed.flat_map(|(_, seat)| seat.salts.map(|salt| salt as u32)).collect()
     }
 
@@ -109,8 +110,12 @@ impl Generation {
 
         // Slots that the running program counts in are taken last.
         let kept = limits.rules.iter().filter_map(|rule| earlier(&rule.name));
-        let kept: Vec<_> = kept.chain(fallback.into_iter().flat_map(Roster::rules)).map(|(_, seat)| seat.slot).collect();
-        let mut slots: Vec<_> = (0..SLOTS as u32).rev().filter(|slot| !kept.contains(slot)).collect();
+        let kept: Vec<_> = kept
+            .chain(fallback.into_iter().flat_map(Roster::rules))
+            .map(|(_, seat)| seat.slot)
+            .collect();
+        let mut slots: Vec<_> =
+            (0..SLOTS as u32).rev().filter(|slot| !kept.contains(slot)).collect();
         slots.sort_by_key(|&slot| living().all(|(_, seat)| seat.slot != slot));
 
         let mut taken = vec![false; self.subscriber_places()];
@@ -128,7 +133,9 @@ impl Generation {
                 }
             };
             let salts = Way::ALL.map(|way| match old {
-                Some((old, seat)) if key_of(old, way) == key_of(rule, way) => seat.salts[way as usize],
+                Some((old, seat)) if key_of(old, way) == key_of(rule, way) => {
+                    seat.salts[way as usize]
+                }
                 _ => random.u64(..),
             });
             let learning_end = match old {
@@ -177,7 +184,9 @@ fn subscriber_keys(
         Some((old, seat)) if way.has(old) && names(old).eq(names(rule)) => {
             return seat.subscribers[way as usize].clone();
         }
-        Some((old, seat)) => names(old).zip(seat.subscribers[way as usize].iter().copied()).collect(),
+        Some((old, seat)) => {
+            names(old).zip(seat.subscribers[way as usize].iter().copied()).collect()
+        }
         None => HashMap::default(),
     };
     names(rule).map(|name| known.get(name).copied().unwrap_or_else(&mut *new_key)).collect()

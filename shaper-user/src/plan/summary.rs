@@ -81,7 +81,8 @@ fn traffic(passed: Tally, dropped: Tally) -> Traffic {
 
 impl Summary {
     pub fn new(generation: &Generation, flows: u32, table: u32) -> Self {
-        let rosters = generation.rosters.iter().map(|roster| roster.rules().map(Entry::new).collect());
+        let rosters =
+            generation.rosters.iter().map(|roster| roster.rules().map(Entry::new).collect());
         Self { flows, table, trial_end: generation.trial_end, rosters: rosters.collect() }
     }
 
@@ -96,9 +97,13 @@ impl Summary {
         let [ingress, egress] = sum(counters, |cpu| &cpu.ways);
         let trial_left = self.trial_end.and_then(|end| end.checked_sub(now));
         let entries = if trial_left.is_some() { self.rosters.first() } else { self.rosters.last() };
-        let rules = entries.into_iter().flatten().map(|entry| entry.stats(counters, board, now, &reading));
+        let rules =
+            entries.into_iter().flatten().map(|entry| entry.stats(counters, board, now, &reading));
         InterfaceStats {
-            total: traffic(ingress.passed.plus(egress.passed), ingress.dropped.plus(egress.dropped)),
+            total: traffic(
+                ingress.passed.plus(egress.passed),
+                ingress.dropped.plus(egress.dropped),
+            ),
             ingress: traffic(ingress.passed, ingress.dropped),
             egress: traffic(egress.passed, egress.dropped),
             protected: ingress.protected.plus(egress.protected).into(),
@@ -128,11 +133,12 @@ impl Entry {
             ..RuleStats::default()
         };
         let limit = limit.map(|limit| {
-            let (gauge_marks, yield_above) = match limit.follow.as_ref().map(|follow| &follow.source) {
-                Some(&Source::Gauge { low, high, .. }) => (Some([low, high]), None),
-                Some(&Source::Yield { above, .. }) => (None, per_second(above)),
-                None => (None, None),
-            };
+            let (gauge_marks, yield_above) =
+                match limit.follow.as_ref().map(|follow| &follow.source) {
+                    Some(&Source::Gauge { low, high, .. }) => (Some([low, high]), None),
+                    Some(&Source::Yield { above, .. }) => (None, per_second(above)),
+                    None => (None, None),
+                };
             Rates { kind: limit.kind(), rates: rates(limit), gauge_marks, yield_above }
         });
         Self { described, slot: seat.slot, tag: seat.tag, baseline: seat.baseline, limit }
@@ -147,7 +153,8 @@ impl Entry {
     ) -> RuleStats {
         let slot = self.slot as usize;
         let words: [u64; 16] = bytemuck::cast(sum(counters, |cpu| &cpu.rules[slot]));
-        let own: [u64; 16] = std::array::from_fn(|word| words[word].wrapping_sub(self.baseline[word]));
+        let own: [u64; 16] =
+            std::array::from_fn(|word| words[word].wrapping_sub(self.baseline[word]));
         let own: RuleCounters = bytemuck::cast(own);
         let mut stats = RuleStats {
             traffic: traffic(own.passed, own.dropped),
@@ -166,7 +173,8 @@ impl Entry {
             rate = reading.map_or(rate, |reading| gauge_rate(limit.rates, marks, reading.value));
             stats.gauge = Some(GaugeStatus {
                 reading: reading.map(|reading| reading.value),
-                age_seconds: reading.map(|reading| now.saturating_sub(reading.time) as f64 / SECOND as f64),
+                age_seconds: reading
+                    .map(|reading| now.saturating_sub(reading.time) as f64 / SECOND as f64),
             });
         }
         let unit = match limit.kind {

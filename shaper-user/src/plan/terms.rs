@@ -54,7 +54,9 @@ pub(super) fn terms(limit: &Limit, rate: Rate, burst: Option<Size>, machine: Mac
     let burst = units(limit.burst_at(rate, burst));
     let queue = units(limit.queue_at(rate)).min(units(rate.over(Queue::LONGEST_WAIT)));
     let (delays, backlog) = match limit.over {
-        Over::Delay { initial_queue, .. } => (true, initial_queue.map_or(0, |size| units(size.at(rate)))),
+        Over::Delay { initial_queue, .. } => {
+            (true, initial_queue.map_or(0, |size| units(size.at(rate))))
+        }
         Over::Drop | Over::Reject => (false, 0),
     };
     let initial = limit.initial.map_or(burst, |size| units(size.at(rate)).min(burst));
@@ -62,7 +64,8 @@ pub(super) fn terms(limit: &Limit, rate: Rate, burst: Option<Size>, machine: Mac
     let lasts = |ticks: Duration| burst >= units(rate.over(ticks * SLACK_PARTS));
     let coarse = machine.tick.is_some_and(lasts) && !delays && limit.peak.is_none();
     // Each key of a fair rule leases from the total too.
-    let holders = i64::from(machine.cpus) * if limit.fair.is_some() { 2 * cache::PAIRS as i64 } else { 1 };
+    let holders =
+        i64::from(machine.cpus) * if limit.fair.is_some() { 2 * cache::PAIRS as i64 } else { 1 };
     let lease = (burst / i64::from(SLACK_PARTS) / holders) >> shift(amount.kind);
 
     let warming = limit.warm_up.map_or(Ratio::default(), |warm_up| {
@@ -149,7 +152,8 @@ pub fn queue_for<'a>(limits: impl Iterator<Item = &'a Limit>) -> Option<Queue> {
         for rate in rates(limit).into_iter().chain(subscribers.map(|row| row.rate)) {
             let queue = units(limit.queue_at(rate));
             let frame = if rate.kind() == Kind::Bits { SMALLEST_FRAME } else { 1 };
-            packets = packets.max(((queue >> shift(rate.kind())) / frame).min(MOST_PACKETS.into()) as u32);
+            packets = packets
+                .max(((queue >> shift(rate.kind())) / frame).min(MOST_PACKETS.into()) as u32);
             // Only the rule's own rate is refused for too long a wait; a lower one gets less queue.
             let most = if rate == limit.rate { Duration::MAX } else { Queue::LONGEST_WAIT };
             longest_wait = longest_wait.max(time_for(queue, rate).unwrap_or_default().min(most));

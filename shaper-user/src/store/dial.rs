@@ -41,7 +41,9 @@ impl Store {
         self.generation.living(now).flat_map(move |(index, roster)| {
             roster.rules().enumerate().filter_map(move |(position, (rule, seat))| {
                 let limit = rule.limit.as_ref()?;
-                let Source::Gauge { gauge, .. } = &limit.follow.as_ref()?.source else { return None };
+                let Source::Gauge { gauge, .. } = &limit.follow.as_ref()?.source else {
+                    return None;
+                };
                 Some(Dial {
                     rule: rule.name.clone(),
                     gauge: gauge.clone(),

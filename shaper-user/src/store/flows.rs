@@ -82,10 +82,22 @@ impl Store {
                     tags.insert(seat.salts[way as usize] as u32, (position, way));
                 } else {
                     let key = seat.total(way);
-                    add(position, way, Whose::Everyone, key, &self.shared().totals[key::index(key) as usize].flow);
+                    add(
+                        position,
+                        way,
+                        Whose::Everyone,
+                        key,
+                        &self.shared().totals[key::index(key) as usize].flow,
+                    );
                 }
                 for (row, &key) in (0..).zip(&seat.subscribers[way as usize]) {
-                    add(position, way, Whose::Subscriber(row), key, &self.subscribers[key::index(key) as usize].flow);
+                    add(
+                        position,
+                        way,
+                        Whose::Subscriber(row),
+                        key,
+                        &self.subscribers[key::index(key) as usize].flow,
+                    );
                 }
             }
         }
@@ -106,7 +118,10 @@ impl Store {
         if let Pick::Top(count) = pick {
             keep_top(&mut rows, count);
         }
-        Ok(rows.iter().map(|row| self.describe(row, &roster.limits.rules[usize::from(row.rule)], now)).collect())
+        Ok(rows
+            .iter()
+            .map(|row| self.describe(row, &roster.limits.rules[usize::from(row.rule)], now))
+            .collect())
     }
 
     /// What the CPUs' caches have counted for each key and not yet added to its bucket.
@@ -130,16 +145,19 @@ impl Store {
                 let name = table.map(|table| table.subscribers[position as usize].name.clone());
                 Key { subscriber: name, ..Key::default() }
             }
-            Whose::Owner(index) => {
-                key_of(&self.table.owners[index as usize].tuple.get(), limit, counted_by(rule, row.way))
-            }
+            Whose::Owner(index) => key_of(
+                &self.table.owners[index as usize].tuple.get(),
+                limit,
+                counted_by(rule, row.way),
+            ),
         });
         Flow {
             rule: rule.name.clone(),
             direction: row.way.word().into(),
             key: key.unwrap_or_default(),
             traffic: Traffic { passed: row.tallies[0].into(), dropped: row.tallies[1].into() },
-            idle_seconds: (row.seen != 0).then(|| now.saturating_sub(row.seen) as f64 / SECOND as f64),
+            idle_seconds: (row.seen != 0)
+                .then(|| now.saturating_sub(row.seen) as f64 / SECOND as f64),
         }
     }
 }
@@ -147,7 +165,9 @@ impl Store {
 fn keep_top(rows: &mut Vec<Row>, count: usize) {
     use std::cmp::Reverse;
     if rows.len() > count.saturating_mul(2) {
-        rows.select_nth_unstable_by_key(count, |row| Reverse(row.tallies[0].plus(row.tallies[1]).bytes));
+        rows.select_nth_unstable_by_key(count, |row| {
+            Reverse(row.tallies[0].plus(row.tallies[1]).bytes)
+        });
         rows[count..].select_nth_unstable_by_key(count, |row| Reverse(row.tallies[1].packets));
         rows.truncate(2 * count);
     }
@@ -184,7 +204,14 @@ fn key_of(tuple: &Tuple, limit: &Limit, per: Option<Per>) -> Key {
         _ => {
             let (proto, ports) = transport(tuple);
             let (sport, dport) = ports.unzip();
-            Key { subscriber: None, src: Some(src.into()), dst: Some(dst.into()), proto, sport, dport }
+            Key {
+                subscriber: None,
+                src: Some(src.into()),
+                dst: Some(dst.into()),
+                proto,
+                sport,
+                dport,
+            }
         }
     }
 }

@@ -72,7 +72,9 @@ impl Table {
                 filter: Region::new(backing, name::FILTER, words as usize)?,
             })
         };
-        make().with_context(|| format!("no memory for a table of {capacity} flows; lower `max-flows`"))
+        make().with_context(|| {
+            format!("no memory for a table of {capacity} flows; lower `max-flows`")
+        })
     }
 
     fn filter_bits(capacity: u32) -> u32 {
@@ -112,27 +114,42 @@ impl Store {
         trial_end: Option<u64>,
         random: &mut fastrand::Rng,
     ) -> Result<Self> {
-        let counted = |slot: u32| bytemuck::cast(plan::sum(&self.counters, |cpu| &cpu.rules[slot as usize]));
+        let counted =
+            |slot: u32| bytemuck::cast(plan::sum(&self.counters, |cpu| &cpu.rules[slot as usize]));
         let generation = self.generation.next(limits, now, trial_end, random, counted);
         let backing = self.backing;
 
         let (old_tags, tags) = (self.generation.table_tags(), generation.table_tags());
         let capacity = if tags.is_empty() { 0 } else { limits.max_flows };
-        let keeps_table = capacity == self.table.capacity && (capacity == 0 || !tags.is_disjoint(&old_tags));
-        let table = if keeps_table { self.table.clone() } else { Table::new(backing, capacity, generation.number)? };
+        let keeps_table =
+            capacity == self.table.capacity && (capacity == 0 || !tags.is_disjoint(&old_tags));
+        let table = if keeps_table {
+            self.table.clone()
+        } else {
+            Table::new(backing, capacity, generation.number)?
+        };
 
-        let groups = if generation.rules().any(|(rule, _)| tracks_connections(rule)) { GROUPS as usize } else { 1 };
+        let groups = if generation.rules().any(|(rule, _)| tracks_connections(rule)) {
+            GROUPS as usize
+        } else {
+            1
+        };
         let connections = match groups == self.connections.len() {
             true => self.connections.clone(),
             false => Region::new(backing, name::CONNECTIONS, groups)?,
         };
 
         let places = generation.subscriber_places();
-        let subscribers = match places <= self.subscribers.len() && (places > 0 || self.subscribers.len() == 1) {
-            true => self.subscribers.clone(),
-            // With room to grow, since moving to a larger array is not seamless.
-            false => Region::new(backing, name::SUBSCRIBERS, if places == 0 { 0 } else { places + places / 4 + 1024 })?,
-        };
+        let subscribers =
+            match places <= self.subscribers.len() && (places > 0 || self.subscribers.len() == 1) {
+                true => self.subscribers.clone(),
+                // With room to grow, since moving to a larger array is not seamless.
+                false => Region::new(
+                    backing,
+                    name::SUBSCRIBERS,
+                    if places == 0 { 0 } else { places + places / 4 + 1024 },
+                )?,
+            };
         let paces = Region::new(backing, name::PACES, plan::pace_count(&generation))?;
         Ok(Self {
             backing,
@@ -210,7 +227,9 @@ impl Store {
             to.dropped.add(from.dropped.get().plus(dropped.negated()));
         }
         let tags = self.generation.table_tags();
-        if self.table.owners.as_ptr() == old.table.owners.as_ptr() && !old.generation.table_tags().is_subset(&tags) {
+        if self.table.owners.as_ptr() == old.table.owners.as_ptr()
+            && !old.generation.table_tags().is_subset(&tags)
+        {
             // The keys of rules that are gone can be evicted at once.
             let orphans = self.table.owners.iter().filter(|owner| !tags.contains(&owner.tag.get()));
             orphans.for_each(|owner| owner.hold.set(0));
@@ -237,7 +256,8 @@ fn clear_slot(shared: &mut Shared, seat: &Seat) {
     for total in Way::ALL.map(|way| seat.total(way)) {
         shared.shares[key::index(total) as usize / 2] = Zeroable::zeroed();
         for key in [total, key::strangers(total)] {
-            shared.totals[key::index(key) as usize] = Fixed { key: Word::new(key), ..Fixed::zeroed() };
+            shared.totals[key::index(key) as usize] =
+                Fixed { key: Word::new(key), ..Fixed::zeroed() };
         }
     }
 }
