@@ -1,9 +1,9 @@
 //! `shaper doctor` agrees with what `attach` then does.
 
 use anyhow::Result;
-use shaper_tests::{Host, IFACE, Pair, stranger::Stranger};
+use shaper_tests::{Host, IFACE, stranger::Stranger};
 
-use super::{PACED, TEN, state};
+use super::{PACED, TEN, lone_host, state};
 
 fn line<'a>(report: &'a str, subject: &str) -> &'a str {
     let about = |line: &&str| line.get(6..).is_some_and(|rest| rest.starts_with(subject));
@@ -12,7 +12,7 @@ fn line<'a>(report: &'a str, subject: &str) -> &'a str {
 
 #[test]
 fn it_foretells_what_attach_does_and_changes_nothing() -> Result<()> {
-    let host = Pair::new()?.server;
+    let host = lone_host(1)?;
     let before = state(&host)?;
     let report = host.shaper(&format!("doctor --iface {IFACE}"))?;
     assert_eq!(state(&host)?, before);
@@ -27,7 +27,7 @@ fn it_foretells_what_attach_does_and_changes_nothing() -> Result<()> {
 
 #[test]
 fn it_names_what_is_in_the_way_and_the_cure() -> Result<()> {
-    let host = Pair::new()?.server;
+    let host = lone_host(1)?;
     host.run(&format!("ip link set {IFACE} xdp pinned {}", Stranger::XdpPass.pin(&host)?))?;
     host.run(&format!("tc qdisc add dev {IFACE} root htb"))?;
     let report = host.shaper(&format!("doctor --iface {IFACE}"))?;
@@ -38,7 +38,7 @@ fn it_names_what_is_in_the_way_and_the_cure() -> Result<()> {
 
 #[test]
 fn it_fails_when_rules_are_not_in_force_or_there_is_no_such_interface() -> Result<()> {
-    let host = Pair::new()?.server;
+    let host = lone_host(1)?;
     host.shaper(&format!("attach --iface {IFACE} --direction both {TEN}"))?;
     assert!(line(&host.shaper("doctor")?, "rules").starts_with("ok"));
     host.run(&format!("tc qdisc del dev {IFACE} clsact"))?;

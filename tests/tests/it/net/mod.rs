@@ -58,6 +58,15 @@ impl Way {
     }
 }
 
+/// A host with both ends of a veth, for tests that send nothing.
+fn lone_host(queues: usize) -> Result<Host> {
+    let (host, queues) = (Host::new()?, format!("numtxqueues {queues} numrxqueues {queues}"));
+    host.ip(&format!("link add {IFACE} {queues} type veth peer name far {queues}"))?;
+    host.ip(&format!("link set {IFACE} up\nlink set far up"))?;
+    wait_for("the link", || Ok(host.run("ip link")?.matches("state UP").count() == 2))?;
+    Ok(host)
+}
+
 /// Runs `check` on every case at once, which saves time where the cases mostly wait.
 fn together<T: Send + std::fmt::Debug>(
     cases: impl IntoIterator<Item = T>,

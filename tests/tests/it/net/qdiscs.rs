@@ -7,7 +7,7 @@ use serde_json::Value;
 use shaper::net::{Needs, Net, Queue};
 use shaper_tests::{Host, IFACE, Pair, stranger::Stranger};
 
-use super::{PACED, TEN, WAYS, Way, assert_refused, detach, is_paced, sender, state};
+use super::{PACED, TEN, WAYS, Way, assert_refused, detach, is_paced, lone_host, sender, state};
 
 fn qdiscs(host: &Host, kind: &str) -> Result<Vec<Value>> {
     let all: Vec<Value> = serde_json::from_str(&host.run("tc -json qdisc show")?)?;
@@ -42,7 +42,7 @@ fn round_trip(pair: &Pair, look: impl FnOnce(Vec<Value>)) -> Result<()> {
 fn delay_works_with_fq_and_is_refused_by_name_without() -> Result<()> {
     let has_fq = Host::new()?.run("tc qdisc add dev lo root fq").is_ok();
     for (direction, queues) in [("ingress", 1), ("egress", 1), ("egress", 4)] {
-        let host = Pair::with_queues(queues)?.client;
+        let host = lone_host(queues)?;
         let rule = format!("--direction {direction} {PACED}");
         if has_fq {
             host.shaper(&format!("attach --iface {IFACE} {rule}"))?;
@@ -61,7 +61,7 @@ fn delay_is_refused_over_the_operators_qdisc_and_drop_is_not() -> Result<()> {
         &["root handle 1: htb"][..],
         &["root handle 1: mq", "parent 1:2 tbf rate 1gbit burst 1m latency 1s"],
     ] {
-        let host = Pair::with_queues(2)?.client;
+        let host = lone_host(2)?;
         tc(&host, lines)?;
         let (before, rule) = (state(&host)?, format!("--direction egress {PACED}"));
         assert_refused(&host, &rule, "tc qdisc del dev eth0 root")?;
@@ -75,7 +75,7 @@ fn delay_is_refused_over_the_operators_qdisc_and_drop_is_not() -> Result<()> {
 #[test]
 #[ignore = "needs fq"]
 fn fq_is_sized_for_the_queue_and_goes_with_its_ifb_device() -> Result<()> {
-    let host = Pair::new()?.server;
+    let host = lone_host(1)?;
     let before = state(&host)?;
     let rule = "--direction both --per total --rate 1000pps --over delay --queue 30s";
     host.shaper(&format!("attach --iface {IFACE} {rule}"))?;
@@ -144,7 +144,7 @@ fn what_a_killed_command_prepared_is_cleared_by_the_next() -> Result<()> {
     let queue = Some(Queue { packets: 1, longest_wait: Duration::from_secs(1) });
     let needs = Needs { ingress_queue: queue, egress_queue: queue, ..Needs::default() };
     for way in WAYS {
-        let host = Pair::with_queues(2)?.server;
+        let host = lone_host(2)?;
         let before = state(&host)?;
         host.enter(|| {
             let mut net = Net::open()?;
