@@ -47,7 +47,7 @@ fn every_rule(interface: Option<&str>) -> Result<()> {
     let (mut changes, mut removed) = (Vec::new(), Vec::new());
     for link in change::links(&mut session, interface)? {
         let in_force = session.in_force(&link)?;
-        if in_force.is_some() || interface.is_some() {
+        if in_force.is_some() || interface.is_some() || session.has_leftovers(&link)? {
             let rules = in_force.into_iter().flat_map(|now| now.limits.rules);
             removed.extend(rules.map(|rule| (link.name.clone(), rule)));
             changes.push((link, Limits::default()));

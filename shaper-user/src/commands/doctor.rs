@@ -5,11 +5,7 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use aya::{
-    programs::{SchedClassifier, TcAttachType, loaded_programs},
-    util::KernelVersion,
-};
-use rustix::thread::{CapabilitySet, capabilities};
+use aya::programs::{SchedClassifier, TcAttachType, loaded_programs};
 
 use crate::{
     kernel::{self, Rig, RigClock, RigHook},
@@ -73,8 +69,12 @@ pub fn run(args: Args) -> Result<()> {
     let mut report = Report::default();
 
     kernel_version(&mut report);
-    if privilege(&mut report)? {
+    if kernel::is_privileged() {
+        report.add(Level::Ok, "privilege", "this user can change rules");
         features(&mut report, &mut net)?;
+    } else {
+        let text = "this user can read only totals; changes and the other checks need sudo";
+        report.add(Level::Note, "privilege", text);
     }
     if let Some(link) = &link {
         device(&mut report, link);
@@ -102,32 +102,12 @@ pub fn run(args: Args) -> Result<()> {
 
 fn kernel_version(report: &mut Report) {
     let name = format!("Linux {}", rustix::system::uname().release().to_string_lossy());
-    if KernelVersion::current().is_ok_and(|version| version < KernelVersion::new(6, 1, 0)) {
-        report.add(Level::Fail, "kernel", format!("{name} is too old; upgrade to 6.1 or later"));
-    } else {
-        report.add(Level::Ok, "kernel", name);
-    }
+    report.tried(Level::Fail, "kernel", kernel::check_version(), &name);
     // Only the first network namespace has this file.
     if fs::read_to_string("/proc/sys/net/core/bpf_jit_enable").is_ok_and(|on| on.trim() == "0") {
         let cure = "is off, which makes packets slow; `sysctl net.core.bpf_jit_enable=1`";
         report.add(Level::Note, "BPF compiler", cure);
     }
-}
-
-fn privilege(report: &mut Report) -> Result<bool> {
-    // CAP_SYS_ADMIN stands in for CAP_BPF and CAP_PERFMON.
-    let needed = CapabilitySet::NET_ADMIN | CapabilitySet::SYS_ADMIN;
-    let missing = needed.difference(capabilities(None)?.effective);
-    let names: Vec<_> = missing.iter_names().map(|(name, _)| format!("CAP_{name}")).collect();
-    if missing.is_empty() {
-        report.add(Level::Ok, "privilege", "this user can change rules");
-    } else {
-        let names = names.join(" and ");
-        let text =
-            format!("without {names}, only totals can be read; use sudo for the other checks");
-        report.add(Level::Note, "privilege", text);
-    }
-    Ok(missing.is_empty())
 }
 
 fn features(report: &mut Report, net: &mut Net) -> Result<()> {
@@ -247,7 +227,7 @@ fn rules(report: &mut Report, link: Option<&Link>) {
             report.add(Level::Ok, "rules", format!("{name}: {count} installed"));
         }
         for problem in interface.problems {
-            let text = format!("{name}: {problem}; the next `attach`, `set` or `apply` mends it");
+            let text = format!("{name}: {problem}");
             report.add(Level::Fail, "rules", text);
         }
     }

@@ -42,6 +42,10 @@ pub fn is_privileged() -> bool {
 /// Fails with what to do, unless this process can load and read programs.
 pub fn check() -> Result<()> {
     ensure!(is_privileged(), "this needs root: run it with sudo");
+    check_version()
+}
+
+pub fn check_version() -> Result<()> {
     let version = KernelVersion::current().context("cannot tell the kernel's version")?;
     ensure!(
         version >= KernelVersion::new(6, 1, 0),

@@ -21,6 +21,7 @@ mod sys;
 pub use self::{
     events::Events,
     gauges::{GaugeDial, Serving},
+    host::{check_version, is_privileged},
     install::Installed,
     live::flows,
     rig::{Action, Ran, Rig, RigClock, RigHook},

@@ -77,6 +77,12 @@ impl Session {
         Ok(Some(InForce { limits, trial_left, whole }))
     }
 
+    /// Whether there is anything to clear on an interface that has no rules: a killed command, or
+    /// the removal of the programs by hand, can leave queues.
+    pub fn has_leftovers(&mut self, link: &Link) -> Result<bool> {
+        self.net.has_additions(link)
+    }
+
     /// Keeps a running trial; false if there is none.
     pub fn confirm(&mut self, link: &Link) -> Result<bool> {
         let Some(trial) = self.in_force(link)?.filter(|now| now.trial_left.is_some()) else {

@@ -120,9 +120,9 @@ fn look(net: &mut Net, link: &Link, ids: &crate::net::Hooks<u32>) -> Result<(Loo
             "a program of earlier rules is still attached; `shaper upgrade` removes it".into(),
         );
     }
-    complete &= problems.is_empty();
     let health = net.queue_health(link, &shape.needs)?;
     problems.extend(health.problems);
+    complete &= problems.is_empty();
     let stats = InterfaceStats {
         name,
         hook: shape.hook(),

@@ -62,22 +62,31 @@ impl Net {
         outcome.with_context(|| format!("cannot add a clsact qdisc to {}", link.name))
     }
 
+    pub(super) fn has_own_clsact(&mut self, link: &Link) -> Result<bool> {
+        Ok(self.chains(link)?.contains(&MARK.into()))
+    }
+
+    /// The numbers of the chains on both sides.
+    fn chains(&mut self, link: &Link) -> Result<Vec<u32>> {
+        let mut chains = Vec::new();
+        if self.qdiscs(link.index)?.filters.is_some_and(|qdisc| qdisc.kind == "clsact") {
+            for side in [Side::Ingress, Side::Egress] {
+                let query = qdisc::message(link.index, side.parent(), Vec::new());
+                let parse = |payload: &[u8]| qdisc::split(payload)?.1.number(TCA_CHAIN);
+                chains
+                    .extend(self.socket.dump(&RouteNetlinkMessage::GetTrafficChain(query), parse)?);
+            }
+        }
+        Ok(chains)
+    }
+
     /// Removes a `clsact` that shaper made, or hands it over if another tool has come to use it.
     pub(super) fn remove_clsact(&mut self, link: &Link) -> Result<()> {
-        if self.qdiscs(link.index)?.filters.is_none_or(|qdisc| qdisc.kind != "clsact") {
-            return Ok(());
-        }
-        let mut chains = Vec::new();
-        for side in [Side::Ingress, Side::Egress] {
-            let query = qdisc::message(link.index, side.parent(), Vec::new());
-            let parse = |payload: &[u8]| qdisc::split(payload)?.1.number(TCA_CHAIN);
-            chains.extend(self.socket.dump(&RouteNetlinkMessage::GetTrafficChain(query), parse)?);
-        }
-        if !chains.contains(&MARK.into()) || self.has_own_filter(link.index)? {
+        if !self.has_own_clsact(link)? || self.has_own_filter(link.index)? {
             return Ok(());
         }
         // Every filter is in a chain, and a chain ends with its last filter.
-        let request = match chains.len() {
+        let request = match self.chains(link)?.len() {
             1 => delete(link.index),
             _ => Request(RouteNetlinkMessage::DelTrafficChain(mark(link.index)), 0),
         };

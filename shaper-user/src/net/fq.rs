@@ -139,8 +139,12 @@ fn leaves(qdiscs: &Qdiscs) -> &[Qdisc] {
     }
 }
 
+pub fn any_own(qdiscs: &Qdiscs) -> bool {
+    qdiscs.root.iter().chain(&qdiscs.children).any(|qdisc| maker(qdisc) == Maker::Shaper)
+}
+
 /// The operator's first qdisc that is in the way of departure times.
-pub fn obstacle(qdiscs: &Qdiscs) -> Option<&Qdisc> {
+fn obstacle(qdiscs: &Qdiscs) -> Option<&Qdisc> {
     leaves(qdiscs).iter().find(|leaf| maker(leaf) == Maker::Operator && leaf.kind != "fq")
 }
 

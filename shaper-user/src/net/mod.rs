@@ -135,13 +135,33 @@ impl Net {
         self.clear(link, &Needs::default(), found, true)
     }
 
+    /// Whether the interface has a qdisc or a device that shaper made.
+    pub fn has_additions(&mut self, link: &Link) -> Result<bool> {
+        Ok(fq::any_own(&self.qdiscs(link.index)?)
+            || self.has_own_clsact(link)?
+            || self.ifb_of(link)?.is_some())
+    }
+
     pub fn queue_health(&mut self, link: &Link, needs: &Needs) -> Result<QueueHealth> {
+        let health = self.health(link, needs)?;
+        if health.problems.is_empty() {
+            return Ok(health);
+        }
+        // The qdiscs may have been listed before the change that brought these needs.
+        self.look_afresh([]);
+        self.health(link, needs)
+    }
+
+    fn health(&mut self, link: &Link, needs: &Needs) -> Result<QueueHealth> {
         let mut health = QueueHealth::default();
         if let Some(queue) = needs.ingress_queue {
             self.ifb_health(link, queue, &mut health)?;
         }
         if let Some(queue) = needs.egress_queue {
             self.fq_health(link, queue, &mut health)?;
+        }
+        for problem in &mut health.problems {
+            problem.push_str("; `shaper upgrade` mends it");
         }
         Ok(health)
     }

@@ -62,6 +62,7 @@ impl Way {
 fn lone_host(queues: usize) -> Result<Host> {
     let (host, queues) = (Host::new()?, format!("numtxqueues {queues} numrxqueues {queues}"));
     host.ip(&format!("link add {IFACE} {queues} type veth peer name far {queues}"))?;
+    host.sysctl(&format!("net/ipv6/conf/{IFACE}/disable_ipv6"), "1")?;
     host.ip(&format!("link set {IFACE} up\nlink set far up"))?;
     wait_for("the link", || Ok(host.run("ip link")?.matches("state UP").count() == 2))?;
     Ok(host)

@@ -7,7 +7,7 @@ use serde_json::Value;
 use shaper::net::{Needs, Net, Queue};
 use shaper_tests::{Host, IFACE, Pair, stranger::Stranger};
 
-use super::{PACED, TEN, WAYS, Way, assert_refused, detach, is_paced, lone_host, sender, state};
+use super::{PACED, TEN, Way, assert_refused, detach, is_paced, lone_host, sender, state};
 
 fn qdiscs(host: &Host, kind: &str) -> Result<Vec<Value>> {
     let all: Vec<Value> = serde_json::from_str(&host.run("tc -json qdisc show")?)?;
@@ -143,7 +143,7 @@ fn other_filters_see_a_packet_before_it_waits() -> Result<()> {
 fn what_a_killed_command_prepared_is_cleared_by_the_next() -> Result<()> {
     let queue = Some(Queue { packets: 1, longest_wait: Duration::from_secs(1) });
     let needs = Needs { ingress_queue: queue, egress_queue: queue, ..Needs::default() };
-    for way in WAYS {
+    for command in [format!("attach --iface {IFACE} {TEN}"), "detach --all".into()] {
         let host = lone_host(2)?;
         let before = state(&host)?;
         host.enter(|| {
@@ -152,7 +152,7 @@ fn what_a_killed_command_prepared_is_cleared_by_the_next() -> Result<()> {
             net.prepare(&link, &needs, None)
         })?;
         assert_eq!(qdiscs(&host, "fq")?.len(), 3);
-        way.attach(&host, IFACE, TEN)?;
+        host.shaper(&command)?;
         assert_eq!(qdiscs(&host, "fq")?.len(), 0);
         detach(&host)?;
         assert_eq!(state(&host)?, before);
