@@ -1,7 +1,4 @@
-use std::{
-    cmp::Reverse,
-    io::{self, Write},
-};
+use std::io::{self, Write};
 
 use anyhow::Result;
 use clap::builder::RangedU64ValueParser;
@@ -27,7 +24,7 @@ pub struct Args {
     /// Only the keys of this rule
     #[arg(long, value_name = "NAME")]
     name: Option<String>,
-    /// The N keys that offered the most bytes, and the N that lost the most packets
+    /// List N keys: up to half that lost the most packets, and the rest that offered the most bytes
     #[arg(long, value_name = "N", default_value_t = 20)]
     #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=1_000_000))]
     top: usize,
@@ -47,13 +44,9 @@ struct Listing<'a> {
 
 pub fn run(args: Args) -> Result<()> {
     let pick = if args.all { Pick::All } else { Pick::Top(args.top) };
-    let mut flows = kernel::flows(&args.iface, args.name.as_deref(), pick)?;
-    flows.sort_by_cached_key(|flow| {
-        Reverse((
-            flow.traffic.passed.bytes + flow.traffic.dropped.bytes,
-            flow.traffic.dropped.packets,
-        ))
-    });
+    let flows = kernel::flows(&args.iface, args.name.as_deref(), pick)?;
+    flows
+        .sort_by_cached_key(|flow| Reverse(flow.traffic.passed.bytes + flow.traffic.dropped.bytes));
     let mut out = io::BufWriter::new(io::stdout().lock());
     if args.json {
         views::json(&Listing { interface: &args.iface, flows: &flows }, &mut out)?;

@@ -47,7 +47,7 @@ pub struct Args {
     /// Print a line of JSON for each packet
     #[arg(long)]
     verdicts: bool,
-    /// Also list the N busiest and the N most limited keys
+    /// Also list N of the busiest and the most limited keys
     #[arg(long, value_name = "N", conflicts_with_all = ["json", "verdicts"])]
     top: Option<usize>,
     /// Save what passed, at its departure time: as pcapng if OUT ends so, else as pcap

@@ -1,6 +1,6 @@
 //! Lists buckets with their counters.
 
-use std::net::IpAddr;
+use std::{cmp::Reverse, net::IpAddr};
 
 use anyhow::Result;
 use foldhash::HashMap;
@@ -21,7 +21,7 @@ use crate::{
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Pick {
     All,
-    /// The N keys that offered the most bytes, and the N that lost the most packets.
+    /// N keys: up to half that lost the most packets, and the rest that offered the most bytes.
     Top(usize),
 }
 
@@ -36,6 +36,16 @@ struct Row {
     seen: u64,
 }
 
+impl Row {
+    fn by_bytes(&self) -> Reverse<u64> {
+        Reverse(self.tallies[0].plus(self.tallies[1]).bytes)
+    }
+
+    fn by_losses(&self) -> Reverse<u64> {
+        Reverse(self.tallies[1].packets)
+    }
+}
+
 #[derive(Clone, Copy)]
 enum Whose {
     Everyone,
@@ -46,8 +56,8 @@ enum Whose {
 }
 
 impl Store {
-    /// The buckets of the rules in force, or of the one that is named. `hashed` visits every
-    /// bucket of the flow table.
+    /// The buckets of the rules in force, or of the one that is named, busiest first. `hashed`
+    /// visits every bucket of the flow table.
     pub fn flows(
         &self,
         name: Option<&str>,
@@ -68,7 +78,7 @@ impl Store {
             if let Pick::Top(count) = pick
                 && rows.len() > count.saturating_mul(8).saturating_add(4096)
             {
-                keep_top(&mut rows, count);
+                keep_candidates(&mut rows, count);
             }
         };
 
@@ -118,6 +128,7 @@ impl Store {
         if let Pick::Top(count) = pick {
             keep_top(&mut rows, count);
         }
+        rows.sort_by_key(Row::by_bytes);
         Ok(rows
             .iter()
             .map(|row| self.describe(row, &roster.limits.rules[usize::from(row.rule)], now))
@@ -162,15 +173,21 @@ impl Store {
     }
 }
 
-fn keep_top(rows: &mut Vec<Row>, count: usize) {
-    use std::cmp::Reverse;
+/// Leaves every row that can still be among the `count` top ones.
+fn keep_candidates(rows: &mut Vec<Row>, count: usize) {
     if rows.len() > count.saturating_mul(2) {
-        rows.select_nth_unstable_by_key(count, |row| {
-            Reverse(row.tallies[0].plus(row.tallies[1]).bytes)
-        });
-        rows[count..].select_nth_unstable_by_key(count, |row| Reverse(row.tallies[1].packets));
+        rows.select_nth_unstable_by_key(count, Row::by_bytes);
+        rows[count..].select_nth_unstable_by_key(count, Row::by_losses);
         rows.truncate(2 * count);
     }
+}
+
+/// The most limited keys get places of their own: under a packet rule they may send few bytes.
+fn keep_top(rows: &mut Vec<Row>, count: usize) {
+    rows.sort_unstable_by_key(Row::by_losses);
+    let limited = rows.iter().take(count / 2).filter(|row| row.tallies[1].packets > 0).count();
+    rows[limited..].sort_unstable_by_key(Row::by_bytes);
+    rows.truncate(count);
 }
 
 /// Source and destination, if the packet had an IP header.

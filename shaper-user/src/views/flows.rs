@@ -35,7 +35,8 @@ pub fn flow_table(flows: &[Flow]) -> String {
     grid(titles, 3, rows)
 }
 
-/// `udp 192.0.2.1:5000 > 192.0.2.2:53`, `from 192.0.2.0/24`, or a subscriber's name.
+/// `udp 192.0.2.1:5000 > 192.0.2.2:53`, `from 192.0.2.0/24`, or a subscriber's name. A key
+/// with no part is a `per total` bucket, or the one that all frames with no IP header share.
 pub(super) fn key(key: &Key) -> String {
     let ends = match (key.src, key.dst) {
         (Some(src), Some(dst)) => {
@@ -48,7 +49,7 @@ pub(super) fn key(key: &Key) -> String {
     let subscriber = key.subscriber.as_deref().map(|name| escaped(name).into());
     let parts: Vec<String> =
         [subscriber, key.proto.map(protocol), ends].into_iter().flatten().collect();
-    if parts.is_empty() { "(no address)".into() } else { parts.join(" ") }
+    if parts.is_empty() { "(shared)".into() } else { parts.join(" ") }
 }
 
 fn end(net: IpNet, port: Option<u16>) -> String {

@@ -2,7 +2,7 @@
 //!
 //! Each `##` section gets a fresh host with `eth0`, `eth1` and `vnet0`. A `toml` block is saved as
 //! `shaper.toml`, unless its fence gives a name, as in "```csv plans.csv". A command must succeed,
-//! or else fail and be followed by a line that starts with "error". A `text` block is not run.
+//! or else fail and be followed by a line that starts with "error". A block of `text` or `rust` is not run.
 
 use std::{
     env, fs,
@@ -96,7 +96,7 @@ impl Reader {
                 .into_iter::<serde_json::Value>()
                 .try_for_each(|value| value.map(drop))?),
             "console" | "sh" => self.type_in(&text.replace("\\\n", ""), block.language == "sh"),
-            "text" | "mermaid" | "csv" => save("unnamed").map(drop),
+            "text" | "mermaid" | "csv" | "rust" => save("unnamed").map(drop),
             other => bail!("no way to check a block of {other:?}"),
         }
     }

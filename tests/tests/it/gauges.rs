@@ -2,7 +2,7 @@
 
 use std::{
     fs,
-    io::Write,
+    io::{Read, Write},
     process::Stdio,
     sync::mpsc,
     time::{Duration, SystemTime},
@@ -38,9 +38,12 @@ fn wait_for_rate(host: &Host, interface: &str, expected: f64) -> Result<()> {
 fn the_rate_at_the_receiver_follows_the_memory_of_a_process() -> Result<()> {
     let Pair { client, server } = Pair::new()?;
     let _daemon = Daemon::serve(&server, "")?;
-    // `tail` holds the last line of its input, however long, and frees it when another follows.
+    // Holds as many MiB as each line says, and answers when it does.
+    let script = "$| = 1; undef $memory; vec($memory, $_ << 20, 8) = 1; print 1";
+    let mut perl = server.command("perl");
     let mut process =
-        server.command("tail").arg("-n1").stdin(Stdio::piped()).stdout(Stdio::null()).spawn()?;
+        perl.args(["-ne", script]).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+    let mut answers = process.stdout.take().context("no pipe")?;
     let mut input = process.stdin.take().context("no pipe")?;
     server.shaper(&format!(
         "attach --iface eth0 --per total --rate 1000pps --min-rate 200pps --burst 100ms \
@@ -49,8 +52,9 @@ fn the_rate_at_the_receiver_follows_the_memory_of_a_process() -> Result<()> {
     ))?;
     let receiver = Receiver::bind(&server, 9000)?;
     let sender = Sender::new(&client, (SERVER, 9000))?;
-    let mut follows = |text: Vec<u8>, expected: f64| -> Result<()> {
-        input.write_all(&text)?;
+    let mut follows = |mebibytes: u32, expected: f64| -> Result<()> {
+        writeln!(input, "{mebibytes}")?;
+        answers.read_exact(&mut [0])?;
         let settled = SystemTime::now() + Duration::from_millis(500);
         let sent = sender.pace(16e6, Duration::from_millis(1500))?;
         let received = receiver.so_far().between(settled, sent.end);
@@ -58,11 +62,10 @@ fn the_rate_at_the_receiver_follows_the_memory_of_a_process() -> Result<()> {
         ensure!((rate / expected - 1.0).abs() < 0.1, "{rate} packets a second, not {expected}");
         Ok(())
     };
-    let (grow, shrink) = (|| vec![b'x'; 48 << 20], || b"short\n".repeat(1 << 16));
     unless_stalled(|_| {
-        follows(shrink(), 1000.0)?;
-        follows(grow(), 200.0)?;
-        follows(shrink(), 1000.0)
+        follows(1, 1000.0)?;
+        follows(48, 200.0)?;
+        follows(1, 1000.0)
     })?;
     drop(input);
     Ok(process.wait().map(drop)?)
@@ -92,7 +95,7 @@ fn a_failed_reading_keeps_the_last_rate_and_shows_its_age() -> Result<()> {
 
 #[test]
 fn gauges_and_scrapes_go_on_while_a_change_takes_long() -> Result<()> {
-    let Pair { server, .. } = Pair::new()?;
+    let Pair { server, client: _client } = Pair::new()?;
     server.write("rules.toml", "[[interface]]\nname = 'lo'\n[[interface.rule]]\nrate = '1gbit'")?;
     let mut daemon = Daemon::serve(&server, "--config rules.toml")?;
     server.write("reading", "15")?;

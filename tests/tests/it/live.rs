@@ -54,7 +54,7 @@ fn no_color_is_obeyed() -> Result<()> {
         terminal.type_line(&format!("{setting} {STATS}"))?;
         terminal.wait_for("q quit")?;
         let screen = terminal.tmux(&["capture-pane", "-p", "-e"])?;
-        assert_eq!(screen.contains("\x1b[3"), coloured, "{screen:?}");
+        assert_eq!(screen.replace("\x1b[39m", "").contains("\x1b[3"), coloured, "{screen:?}");
         terminal.press("q")?;
         wait_for("the shell", || terminal.is_restored())?;
     }

@@ -179,7 +179,7 @@ fn idle_connections_are_closed_and_keep_no_scraper_out() -> Result<()> {
 
 #[test]
 fn a_taken_port_stops_serve_only_if_it_was_asked_for() -> Result<()> {
-    let Pair { server, .. } = Pair::new()?;
+    let Pair { server, client: _client } = Pair::new()?;
     server.write("rules.toml", RULES)?;
     let squatter = server.enter(|| TcpListener::bind(DEFAULT_ADDRESS))?;
     let asked = server.try_shaper("serve --config rules.toml --listen 9742")?;

@@ -42,7 +42,7 @@ fn stopping_or_killing_it_leaves_the_limits_in_force() -> Result<()> {
 
 #[test]
 fn a_reload_takes_a_good_file_and_keeps_the_old_rules_for_a_bad_one() -> Result<()> {
-    let Pair { server, .. } = Pair::new()?;
+    let Pair { server, client: _client } = Pair::new()?;
     write_rules(&server, "eth*", "rate = '10pps'")?;
     let mut daemon = Daemon::serve(&server, "--config rules.toml")?;
     for (keys, expected, successful) in

@@ -56,8 +56,21 @@ fn stats_and_flows_give_the_same_counts_as_text_and_as_json() -> Result<()> {
 }
 
 #[test]
+fn a_small_limited_key_is_listed_among_large_ones() -> Result<()> {
+    let Pair { client, server } = Pair::new()?;
+    server.shaper("attach --iface eth0 --dport 9000 --rate 10packets/day")?;
+    let send =
+        |size, packets| Sender::new(&client, (SERVER, 9000))?.frame_size(size).burst(packets);
+    let [_, busiest, _, limited] = [send(900, 10), send(1000, 10), send(800, 10), send(60, 11)];
+    let top = first_json(&server.shaper("flows --iface eth0 --top 2 --json")?)?;
+    let ports = top["flows"].as_array().context("no flows")?.iter().map(|flow| &flow["sport"]);
+    assert_eq!(ports.collect::<Vec<_>>(), [busiest?.port, limited?.port]);
+    Ok(())
+}
+
+#[test]
 fn a_wrong_name_is_an_error_that_says_it() -> Result<()> {
-    let Pair { server, .. } = Pair::new()?;
+    let Pair { server, client: _client } = Pair::new()?;
     server.shaper("attach --iface eth0 --rate 1mbit")?;
     for line in ["stats --iface", "flows --iface", "events --iface", "flows --iface eth0 --name"] {
         let outcome = server.try_shaper(&format!("{line} typo"))?;
@@ -69,7 +82,7 @@ fn a_wrong_name_is_an_error_that_says_it() -> Result<()> {
 
 #[test]
 fn streams_end_quietly_with_their_reader() -> Result<()> {
-    let Pair { server, .. } = Pair::new()?;
+    let Pair { server, client: _client } = Pair::new()?;
     server.shaper("attach --iface eth0 --rate 1mbit")?;
     for (line, documents) in [("stats --json --interval 20ms", 3), ("events", 0)] {
         let mut command = server.shaper_command(line);
@@ -117,7 +130,7 @@ fn a_flood_does_not_swamp_the_reader_of_events() -> Result<()> {
 
 #[test]
 fn control_characters_in_a_rule_or_subscriber_name_are_refused() -> Result<()> {
-    let Pair { server, .. } = Pair::new()?;
+    let Pair { server, client: _client } = Pair::new()?;
     for name in ["a\nb", "\x1b[2J", "\u{9b}2J", "a\u{202e}b"] {
         server.write("plans.csv", format!("name,address,rate\n\"{name}\",10.0.0.1,1mbit\n"))?;
         for flags in [["--name", name], ["--table", "plans.csv"]] {

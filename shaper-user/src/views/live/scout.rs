@@ -12,12 +12,12 @@ use rustix::time::{ClockId, clock_gettime};
 use super::Message;
 use crate::{
     kernel::{self, Events, Pick},
-    snapshot::{Flow, Traffic},
+    snapshot::{Flow, Key, Traffic},
 };
 
 /// The kernel ranks keys by their totals and the screen by their present rates, so ask for many
 /// more than fit.
-const CANDIDATES: usize = 200;
+const CANDIDATES: usize = 400;
 
 /// A scan is followed by a rest this many times its CPU time, which holds scanning to 0.8% of a
 /// core at any size of table.
@@ -121,7 +121,8 @@ impl Watch {
         let (then, earlier) = self.last.replace((now, flows.clone())).unwrap_or((now, Vec::new()));
         let earlier: HashMap<_, _> =
             earlier.iter().map(|f| ((&f.rule, &f.direction, &f.key), f.traffic)).collect();
-        let paired = flows.into_iter().map(|flow| {
+        // A rule's shared bucket is on the screen already, as the rule.
+        let paired = flows.into_iter().filter(|flow| flow.key != Key::default()).map(|flow| {
             let before = earlier.get(&(&flow.rule, &flow.direction, &flow.key)).copied();
             (flow, before)
         });
