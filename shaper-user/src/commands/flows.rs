@@ -45,15 +45,11 @@ struct Listing<'a> {
 pub fn run(args: Args) -> Result<()> {
     let pick = if args.all { Pick::All } else { Pick::Top(args.top) };
     let flows = kernel::flows(&args.iface, args.name.as_deref(), pick)?;
-    flows
-        .sort_by_cached_key(|flow| Reverse(flow.traffic.passed.bytes + flow.traffic.dropped.bytes));
     let mut out = io::BufWriter::new(io::stdout().lock());
     if args.json {
         views::json(&Listing { interface: &args.iface, flows: &flows }, &mut out)?;
     } else if flows.is_empty() {
-        eprintln!(
-            "no key has a bucket: nothing has matched yet, or no rule is per flow, src or dst"
-        );
+        eprintln!("no key has a bucket yet");
     } else {
         out.write_all(views::flow_table(&flows).as_bytes())?;
     }

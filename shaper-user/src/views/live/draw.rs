@@ -10,6 +10,7 @@ use super::{
     chart::chart,
     history::Pace,
     model::{Model, Order, rows},
+    scout::Scan,
 };
 use crate::{
     snapshot::{InterfaceStats, RateNow, RuleStats, Unit},
@@ -136,7 +137,7 @@ fn rules(frame: &mut Frame, area: Rect, model: &Model, stats: &InterfaceStats) {
         (vec![name(rule), way, limit, action, offered, passed, loss], losing)
     });
     let titles = ["RULE", "WAY", "LIMIT", "ACTION", "OFFERED", "PASSED", "LOSS"].map(String::from);
-    let table = columns(titles.into(), rows.collect(), 4, model.colour)
+    let table = columns(titles.into(), rows.collect(), 4, area, model.colour)
         .block(panel("rules".into()))
         .row_highlight_style(Style::new().bold());
     frame.render_stateful_widget(table, area, &mut TableState::new().with_selected(model.row()));
@@ -150,7 +151,10 @@ fn top_flows(frame: &mut Frame, area: Rect, model: &Model) {
         Order::Dropped => "dropped",
     };
     let of = target.rule.as_deref().map_or("all rules".into(), escaped);
-    let block = panel(format!("top flows of {of}, by {order}"));
+    let mut block = panel(format!("top flows of {of}, by {order}"));
+    if let Some(Ok(Scan { seconds: seconds @ 2.0.., .. })) = model.scan {
+        block = block.title(Line::from(format!(" read every {seconds:.0}s ")).right_aligned());
+    }
     let inner = block.inner(area);
     frame.render_widget(block, area);
     let scan = match &model.scan {
@@ -168,16 +172,19 @@ fn top_flows(frame: &mut Frame, area: Rect, model: &Model) {
         });
     let words: &[_] = if target.rule.is_none() { &["KEY", "RULE"] } else { &["KEY"] };
     let titles = words.iter().chain(&["OFFERED", "PASSED", "LOSS"]).map(|&title| title.into());
-    frame
-        .render_widget(columns(titles.collect(), rows.collect(), words.len(), model.colour), inner);
+    frame.render_widget(
+        columns(titles.collect(), rows.collect(), words.len(), area, model.colour),
+        inner,
+    );
 }
 
-/// A table of `words` columns, the first of which takes the spare width, and then [`rates`].
+/// A table of `words` columns, the first of which gives way when room is short, and then [`rates`].
 /// Each row comes with whether it is losing packets.
 fn columns(
     titles: Vec<String>,
     rows: Vec<(Vec<String>, bool)>,
     words: usize,
+    area: Rect,
     colour: bool,
 ) -> Table<'static> {
     let widths: Vec<_> = (0..titles.len())
@@ -185,7 +192,7 @@ fn columns(
             let cells = rows.iter().map(|(cells, _)| cells).chain([&titles]);
             let widest = cells.map(|cells| cells[column].width()).max().unwrap_or(0);
             match column.checked_sub(words) {
-                None if column == 0 => Constraint::Min(8),
+                None if column == 0 => Constraint::Max(widest.clamp(24, 100) as u16),
                 None => Constraint::Length(widest.min(20) as u16),
                 Some(0 | 1) => Constraint::Length(widest.max(RATE_WIDTH) as u16),
                 Some(_) => Constraint::Length("99.9%".len() as u16),
@@ -203,6 +210,7 @@ fn columns(
     let alarm = |losing| ink(colour && losing, Color::Red);
     Table::new(rows.into_iter().map(|(cells, losing)| row(cells, alarm(losing))), widths)
         .header(row(titles, Style::new()).dim())
+        .column_spacing(if area.width < 96 { 1 } else { 2 })
         .highlight_symbol("> ")
         .highlight_spacing(HighlightSpacing::Always)
 }
