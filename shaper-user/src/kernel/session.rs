@@ -5,7 +5,12 @@ use std::time::Duration;
 use anyhow::Result;
 use rustix::process::{Resource, getrlimit, setrlimit};
 
-use super::{GaugeDial, host, live::Live, loader::Loader, run_dir::Lock};
+use super::{
+    GaugeDial, host,
+    live::Live,
+    loader::Loader,
+    run_dir::{self, Lock},
+};
 use crate::{
     net::{Link, Net},
     rules::Limits,
@@ -38,7 +43,10 @@ impl Session {
         if let Err(error) = setrlimit(Resource::Nofile, files) {
             log::debug!("cannot raise the limit on open files: {error}");
         }
-        Ok(Self { lock: Lock::take()?, net: Net::open()?, loader: None, last_read: None })
+        let lock = Lock::take()?;
+        // A killed command may have left files, and this one may find nothing to change.
+        run_dir::sweep(&[]);
+        Ok(Self { lock, net: Net::open()?, loader: None, last_read: None })
     }
 
     pub fn links(&mut self) -> Result<Vec<Link>> {
