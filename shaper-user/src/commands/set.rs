@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     refuse,
-    rules::{self, Files, Invalid, Key, Limits, Problem, Rule, Settings},
+    rules::{self, Files, Invalid, Key, Kind, Limits, Problem, Rate, Rule, Settings},
 };
 
 /// Change some keys of a rule, and leave the rest
@@ -64,7 +64,7 @@ pub fn run(args: Args) -> Result<()> {
             refuse!("{interface} has several rules; choose one with --name: {}", edit.names());
         }
         let rule = &mut edit.limits.rules[selected.start];
-        let new = build(&amend(Settings::of(rule)), rule, &changes)?;
+        let new = build(amend(Settings::of(rule)), rule, &changes)?;
         old = Some(std::mem::replace(rule, new));
     }
     let done = edit.commit(args.trial.time)?;
@@ -83,7 +83,12 @@ pub fn run(args: Args) -> Result<()> {
 }
 
 /// Builds the changed rule. A fault in a key that was not given says how to be rid of that key.
-fn build(settings: &Settings, old: &Rule, changes: &Settings) -> Result<Rule, Invalid> {
+fn build(mut settings: Settings, old: &Rule, changes: &Settings) -> Result<Rule, Invalid> {
+    // A bare 0 would make a limit on connections one on all packets, and cut those that run.
+    let connections = old.limit.as_ref().is_some_and(|limit| limit.kind() == Kind::Connections);
+    if connections && changes.text(Key::Rate).is_some_and(|rate| rate.parse() == Ok(Rate::ZERO)) {
+        settings.insert(Key::Rate, vec![Rate::zero(Kind::Connections).to_string()]);
+    }
     settings.rule(old.origin, Files::here()).map_err(|mut problems| {
         for Problem { key, message, .. } in &mut problems {
             if !changes.has(*key) && *key != Key::Rate {

@@ -71,7 +71,7 @@ pub fn as_json(rule: &Rule) -> serde_json::Value {
     keys.chain(table).collect()
 }
 
-/// A rule as the flags of `attach`, quoted for a shell. A table is left out.
+/// A rule as the flags of `attach`, quoted for a shell. `FILE` stands for a table.
 pub fn as_flags(rule: &Rule) -> String {
     let flag = |(key, items): (&Key, &Vec<String>)| {
         let value = items.join(",");
@@ -85,5 +85,8 @@ pub fn as_flags(rule: &Rule) -> String {
     };
     let mut settings = Settings::of(rule);
     settings.remove(Key::Enabled);
+    if settings.table.is_some() {
+        settings.insert(Key::Table, vec!["FILE".into()]);
+    }
     settings.values.iter().map(flag).collect::<Vec<_>>().join(" ")
 }

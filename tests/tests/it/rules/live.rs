@@ -38,14 +38,17 @@ fn of_200_connects_10_succeed_and_a_running_transfer_goes_on() -> Result<()> {
     assert_eq!(connects.refused, 200 - established);
 
     wait_for_progress(&sink)?;
-    transfer.stop()?;
     // Each SYN was answered the first time, and nothing else was refused.
     let stats = server.stats(IFACE)?;
     assert_eq!(
         [stats.total.dropped.packets, stats.rules[0].rejected.packets],
         [connects.refused as u64; 2]
     );
-    Ok(())
+
+    server.shaper("set -i eth0 --rate 0")?;
+    assert_eq!(connect_at_once(&client, (SERVER, 443), 3, PATIENCE)?.refused, 3);
+    wait_for_progress(&sink)?;
+    transfer.stop()
 }
 
 #[test]
