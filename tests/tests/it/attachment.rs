@@ -102,7 +102,11 @@ fn each_obstacle_gets_one_line_that_says_what_to_do() -> Result<()> {
     let server = &Pair::new()?.server;
     let attach = format!("attach --iface {IFACE} {TEN}");
     assert_one_line(server.shaper_as_nobody(&attach)?, 1, &["sudo"]);
-    assert_one_line(server.try_shaper(&format!("attach --iface eth9 {TEN}"))?, 1, &["eth9", IFACE]);
+    assert_one_line(
+        server.try_shaper(&format!("attach --iface eth9 {TEN}"))?,
+        1,
+        &["eth9", "ip link"],
+    );
     assert_one_line(
         server.try_shaper(&format!("attach --iface {IFACE} --rate 3mb"))?,
         2,

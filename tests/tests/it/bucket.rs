@@ -11,6 +11,7 @@ use shaper::{
 use shaper_tests::{
     assert_near, on_cpus,
     packet::{self, Flags},
+    pin_to_cpu,
     rig::{Offer, Stream, load, ms, one_rule, rule},
 };
 
@@ -178,6 +179,18 @@ fn five_gigabytes_of_burst_are_exact_also_after_a_year() -> Result<()> {
         rig.set_time(time);
         assert_eq!(rig.admitted(&frame(3125), 1_610_000)?, 1_600_000, "at {time:?}");
     }
+    Ok(())
+}
+
+#[test]
+fn a_flow_that_moves_to_another_cpu_keeps_its_burst() -> Result<()> {
+    let rig = one_rule("rate = '3mbit'; burst = '24mbit'")?;
+    let mut bits = 0.0;
+    for (cpu, time) in [ms(0)..ms(100), ms(100)..ms(4000)].into_iter().enumerate() {
+        pin_to_cpu(cpu)?;
+        bits += rig.play(&[Stream::megabits(frame(1000), 12.0)], time)?[0].passed() as f64 * 8000.0;
+    }
+    assert_near("bits", bits, 24e6 + 3e6 * 4.0, 0.01);
     Ok(())
 }
 

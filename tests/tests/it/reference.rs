@@ -75,7 +75,7 @@ fn verdicts_are_those_of_an_exact_bucket() {
         let (tick, mut now) = (rig.tick().as_nanos() as i128, 0);
         for (bucket, port) in buckets.iter().zip(9000..) {
             let full = bucket.burst * BILLION;
-            // A bucket that lasts 20 ticks sees time only in ticks.
+            // A bucket that lasts 20 ticks sees time move only once a tick.
             let step = if full / bucket.rate >= 19 * tick { tick } else { 1 };
             // The program may round: by two nanoseconds, and a ten-thousandth of the burst.
             let rounding = 2 * bucket.rate + full / 10_000;

@@ -41,13 +41,16 @@ fn drive(
     // SAFETY: the benchmark runs a driver on one CPU at a time.
     let traffic = unsafe { &mut *TRAFFIC.get_ptr_mut(0)? };
     let (source, length) = traffic.next_packet();
-    if let Some(length) = length {
+    if length != 0 {
         resize(length);
         // SAFETY: `at` has checked the bounds. This is the IPv4 header's total length.
         unsafe { at::<u16>(frame(), 16)?.write((length as u16 - 14).to_be()) };
     }
-    // SAFETY: `at` has checked the bounds, and BPF may write packets unaligned.
-    unsafe { at::<u32>(frame(), traffic.offset as usize & 0xff)?.write(source.to_be()) };
+    // Eight bytes are written, as a wider read of a narrower write stalls the CPU, which a frame
+    // from a network card would not.
+    let field = at::<u64>(frame(), traffic.offset as usize & 0xff)?;
+    // SAFETY: `at` has checked the bounds, and BPF may use packets unaligned.
+    unsafe { field.write_volatile(field.read_volatile() >> 32 << 32 | u64::from(source.to_be())) };
     // SAFETY: nothing here needs dropping.
     unsafe { UNDER_TEST.tail_call(context, 0) };
     None

@@ -21,6 +21,8 @@ pub struct Traffic {
     pub offset: u32,
     /// Not 0: frames of 60, 590 and 1,514 bytes, as 7 : 4 : 1.
     pub mixed_sizes: u32,
+    /// The next packet, drawn one ahead so that the program under test does not wait for it.
+    pub next: [u32; 2],
 }
 
 /// The address of a source: all differ, and they lie scattered over 10.0.0.0/8.
@@ -34,9 +36,9 @@ const fn below(random: u32, limit: u32) -> u32 {
 }
 
 impl Traffic {
-    /// The source address of the next packet, and its length if sizes are mixed.
+    /// The source address of the next packet, and its length if sizes are mixed, or else 0.
     #[inline(always)]
-    pub fn next_packet(&mut self) -> (u32, Option<u32>) {
+    pub fn next_packet(&mut self) -> (u32, u32) {
         self.count = self.count.wrapping_add(1);
         let mut random = u64::from(self.count).wrapping_mul(0x9e37_79b9_7f4a_7c15);
         random = (random ^ random >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
@@ -50,11 +52,12 @@ impl Traffic {
                 end / 2 + below(high, end - end / 2)
             }
         };
-        let length = (self.mixed_sizes != 0).then(|| match below(low, 12) {
+        let length = match below(low, 12) {
+            _ if self.mixed_sizes == 0 => 0,
             0..7 => 60,
             7..11 => 590,
             _ => 1514,
-        });
-        (address(source), length)
+        };
+        core::mem::replace(&mut self.next, [address(source), length]).into()
     }
 }

@@ -21,7 +21,7 @@ use shaper::{
 };
 use shaper_tests::packet;
 
-use super::traffic::{IN_TURN, Traffic, UNIFORM};
+use super::traffic::{IN_TURN, Traffic, UNIFORM, address};
 
 /// The size of every limiter's table.
 pub const TABLE: u32 = 2_000_000;
@@ -52,6 +52,7 @@ impl Load {
             order: if sources == FLOOD { IN_TURN } else { UNIFORM },
             offset: packet::ETHERNET as u32 + 12,
             mixed_sizes: 0,
+            next: [address(0), 0],
         };
         Self {
             frame: packet::udp("10.0.0.1:4000", "10.0.0.2:443", 60),

@@ -51,7 +51,7 @@ fn rows() -> Vec<Row> {
     };
     let ipv6 = |load: &mut Load| {
         load.frame = packet::udp("[2001:db8::1]:4000", "[fd00::2]:443", 62);
-        load.traffic.offset = packet::ETHERNET as u32 + 12;
+        load.traffic.offset = packet::ETHERNET as u32 + 8;
     };
     let stacked = |load: &mut Load| {
         load.frame = packet::qinq(&packet::pppoe(&load.frame), 100, 200);
