@@ -29,7 +29,9 @@ thread_local! {
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let [how, cut, frame @ ..] = input else { return };
     let (framing, frame) = match (how & 3, frame) {
-        (0, [high, low, rest @ ..]) => (Framing::EtherType(u16::from_be_bytes([*high, *low])), rest),
+        (0, [high, low, rest @ ..]) => {
+            (Framing::EtherType(u16::from_be_bytes([*high, *low])), rest)
+        }
         (1, _) => (Framing::Ip, frame),
         _ => (Framing::Ethernet, frame),
     };

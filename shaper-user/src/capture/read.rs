@@ -2,7 +2,7 @@
 
 use std::io::{Cursor, Read};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use pcap_parser::{
     Block, InterfaceDescriptionBlock, LegacyPcapReader, Linktype, OptionCode, PcapBlockOwned,
     PcapError, PcapHeader, PcapNGReader, traits::PcapReaderIterator,
@@ -10,8 +10,10 @@ use pcap_parser::{
 
 use super::Packet;
 
-/// It holds the largest block; tcpdump captures at most 256 KiB of a packet.
+/// It holds the largest pcapng block.
 const BUFFER_BYTES: usize = 4 << 20;
+/// Twice the 256 KiB that tcpdump captures of a packet at most.
+const MAX_RECORD_BYTES: usize = 512 << 10;
 const PCAPNG_MAGIC: [u8; 4] = [0x0a, 0x0d, 0x0d, 0x0a];
 const MAX_INTERFACES: usize = 1 << 16;
 const NANOS: u128 = 1_000_000_000;
@@ -42,26 +44,40 @@ pub fn read(
         false => Box::new(LegacyPcapReader::new(BUFFER_BYTES, input).map_err(unknown)?),
     };
     let mut interfaces = Vec::new();
-    let mut packets = 0;
+    let (mut packets, mut big_endian) = (0, false);
     loop {
         let damaged = || format!("the capture is damaged after packet {packets}");
+        // pcap-parser overflows on a block that claims to be shorter than its own framing, and
+        // asks for more data when a whole block is malformed inside.
+        let claimed = block_length(reader.data(), big_endian).filter(|_| pcapng);
+        ensure!(claimed.is_none_or(|length| length >= 12), damaged());
+        let whole = reader.data().len() >= claimed.unwrap_or(MAX_RECORD_BYTES);
         match reader.next() {
             Ok((size, block)) => {
+                if let PcapBlockOwned::NG(Block::SectionHeader(section)) = &block {
+                    big_endian = section.big_endian();
+                }
                 if let Some(packet) = packet(&block, &mut interfaces).with_context(damaged)? {
                     packets += 1;
                     each(packet)?;
                 }
                 reader.consume_noshift(size);
             }
-            Err(PcapError::Incomplete(_)) => {
+            Err(PcapError::Incomplete(_)) if !whole => {
                 reader.refill().map_err(|_| anyhow!("cannot read on after packet {packets}"))?;
             }
-            Err(PcapError::Eof | PcapError::UnexpectedEof) => {
+            Err(PcapError::Eof | PcapError::UnexpectedEof) if !whole => {
                 return Ok(Summary { packets, cut_short: !reader.data().is_empty() });
             }
             Err(_) => bail!(damaged()),
         }
     }
+}
+
+/// The length that the next pcapng block claims. A section's is in a byte order yet to be read.
+fn block_length(data: &[u8], big_endian: bool) -> Option<usize> {
+    let length = *data.get(4..).filter(|_| !data.starts_with(&PCAPNG_MAGIC))?.first_chunk()?;
+    Some(if big_endian { u32::from_be_bytes(length) } else { u32::from_le_bytes(length) } as usize)
 }
 
 /// How to read the packets of one capturing interface.

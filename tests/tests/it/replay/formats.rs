@@ -109,11 +109,16 @@ fn a_bad_capture_is_named_and_leaves_the_output_alone() -> Result<()> {
     let mut wireless = Pcap::new(105);
     wireless.add(Duration::ZERO, &[0; 30], 30);
     let damaged = [sample().0, words(&[0, 0, u32::MAX, u32::MAX, 0])].concat();
+    let section = words(&[0x0a0d_0d0a, 28, 0x1a2b_3c4d, 1, !0, !0, 28]);
+    let short_block = [section.clone(), words(&[0x8000_0001, 8, 0, 0])].concat();
+    let overlong_packet = [section, words(&[6, 32, 0, 0, 0, 99, 99, 32])].concat();
     for (file, cause) in [
         (&b""[..], "neither pcap nor pcapng"),
         (b"\x1f\x8b\x08", "compressed"),
         (&wireless.0, "link type 105"),
         (&damaged, "damaged after packet 5"),
+        (&short_block, "damaged after packet 0"),
+        (&overlong_packet, "damaged after packet 0"),
     ] {
         let outcome = piped(&host, file, "--rate 1mbit --write out.pcap")?;
         assert!(outcome.code == Some(1) && outcome.stderr.contains(cause), "{outcome:?}");
