@@ -26,38 +26,32 @@ pub(super) fn chart(
 ) {
     let (points, unit) = (&history.points, history.last.unit);
     let age = |point: &Point| (history.last.at - point.at).as_secs_f64();
-    let line = |value: fn(&Point) -> Option<f64>| -> Vec<(f64, f64)> {
-        points.iter().filter_map(|point| Some((-age(point), value(point)?))).collect()
+    let line = |value: fn(&Point) -> f64| -> Vec<(f64, f64)> {
+        points.iter().map(|point| (-age(point), value(point))).collect()
     };
     // The window grows in steps, so that the first seconds already fill a good part of it.
     let step = points.front().map_or(1.0, age) / points.len().saturating_sub(1).max(1) as f64;
     let readings = points.len().saturating_sub(1).max(1).next_multiple_of(SPAN / 4);
     let span = if step > 0.0 { step * readings as f64 } else { readings as f64 };
 
-    let offered = line(|point| Some(point.pace.offered()));
-    let passed = line(|point| Some(point.pace.passed));
-    let mut limits = line(|point| point.limit);
-    if let Some(first) = limits.first().map(|&(_, limit)| limit).or(history.last.limit) {
-        limits.insert(0, (-span, first));
-        limits.extend(history.last.limit.map(|limit| (0.0, limit)));
-    }
+    let offered = line(|point| point.pace.offered());
+    let passed = line(|point| point.pace.passed);
+    let limits = dashes(history, span, area.width);
     let top = ceiling(offered.iter().chain(&limits).map(|&(_, y)| y).fold(0.0, f64::max), unit);
 
     // Without colour the lines differ by their marks.
-    let offered_mark = if colour { (Marker::Braille, '⠒') } else { (Marker::Dot, '•') };
+    let (mark, sign) = if colour { (Marker::Braille, "⠒⠒") } else { (Marker::Dot, "••") };
     let series = [
-        (limit, &limits, (Marker::Custom('-'), '-'), Color::Red),
-        (Some("offered".into()), &offered, offered_mark, Color::Yellow),
-        (Some("passed".into()), &passed, (Marker::Braille, '⠒'), Color::Green),
+        (limit, &limits, GraphType::Scatter, Marker::Braille, "⠒ ⠒", Color::Red),
+        (Some("offered".into()), &offered, GraphType::Line, mark, sign, Color::Yellow),
+        (Some("passed".into()), &passed, GraphType::Line, Marker::Braille, "⠒⠒", Color::Green),
     ];
     let (mut legend, mut datasets) = (Line::default(), Vec::new());
-    for (name, data, (marker, sign), hue) in series {
+    for (name, data, kind, marker, sign, hue) in series {
         let Some(name) = name else { continue };
         let style = ink(colour, hue);
-        legend.push_span(Span::styled(format!(" {sign}{sign} {name} "), style));
-        datasets.push(
-            Dataset::default().data(data).graph_type(GraphType::Line).marker(marker).style(style),
-        );
+        legend.push_span(Span::styled(format!(" {sign} {name} "), style));
+        datasets.push(Dataset::default().data(data).graph_type(kind).marker(marker).style(style));
     }
     let rates = [0.0, top / 2.0, top].map(|per_second| text::rate(RateNow { unit, per_second }));
     let times = [format!("-{}", text::seconds(span)), "now".into()];
@@ -70,6 +64,18 @@ pub(super) fn chart(
             Axis::default().bounds([0.0, top]).labels(rates).labels_alignment(Alignment::Right),
         );
     frame.render_widget(chart, area);
+}
+
+/// The limit as it was at each moment, in dashes as fine as the lines that it is compared with.
+fn dashes(history: &History, span: f64, width: u16) -> Vec<(f64, f64)> {
+    let dots = 2 * u32::from(width);
+    let dot = |dot| {
+        let age = span * f64::from(dot) / f64::from(dots);
+        let mut points = history.points.iter();
+        let then = points.find(|point| (history.last.at - point.at).as_secs_f64() <= age);
+        Some((-age, then.map_or(history.last.limit, |point| point.limit)?))
+    };
+    (0..dots).filter(|dot| dot % 6 < 3).filter_map(dot).collect()
 }
 
 /// A top for the axis that is a round number as it is printed.

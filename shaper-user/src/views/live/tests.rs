@@ -47,7 +47,7 @@ fn who_is_limited_by_what_and_why_fits_80_by_24() {
     let screen = screen(&busy("web", true));
     let words = screen.split_whitespace().collect::<Vec<_>>().join(" ");
     for part in [
-        "-- limit 3 Mbit/s/flow",
+        "limit 3 Mbit/s/flow",
         "> web in 3 Mbit/s/flow drop: peak 12 Mbit/s 3 Mbit/s 75.0%",
         "udp 192.0.2.1:2 > 192.0.2.2:53 9.6 Mbit/s 600 kbit/s 93.8%",
     ] {
