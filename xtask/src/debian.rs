@@ -7,7 +7,7 @@ use std::{
     sync::Once,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
 use crate::shell::{Run, as_root, find, target_dir};
 
@@ -27,7 +27,7 @@ pub fn install(needs: &[Need]) -> Result<()> {
     eprintln!("installing with apt-get: {list}");
     as_root("env")
         .args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "install", "-qq", "--yes"])
-        .arg("--no-install-recommends")
+        .args(["--no-install-recommends", "--no-remove"])
         .args(packages)
         .read()
         .map(drop)
@@ -67,27 +67,48 @@ pub fn unpacked_at(name: &str) -> PathBuf {
 pub fn unpack(package: &str) -> Result<PathBuf> {
     let folder = unpacked_at(package);
     if !folder.exists() {
-        unpack_to(package, &folder, |_| Ok(()))?;
+        unpack_to(&[package], &folder, |_| Ok(()))?;
     }
     Ok(folder)
 }
 
-/// Unpacks a package and lets `finish` work on its files. `folder` appears whole or not at all.
-pub fn unpack_to(package: &str, folder: &Path, finish: impl Fn(&Path) -> Result<()>) -> Result<()> {
-    ensure!(has_apt(), "fetching Debian's package {package} needs apt-get");
+/// The same, together with all that it depends on and the machine lacks.
+pub fn unpack_with_dependencies(package: &str) -> Result<PathBuf> {
+    let folder = unpacked_at(package);
+    if !folder.exists() {
+        ensure!(has_apt(), "install what Debian calls {package}, and try again");
+        update();
+        let plan = Command::new("apt-get")
+            .args(["install", "--simulate", "--no-install-recommends", package])
+            .read()?;
+        let wanted = plan.lines().filter_map(|line| line.strip_prefix("Inst ")?.split(' ').next());
+        let others = wanted.filter(|name| *name != package);
+        unpack_to(&[package].into_iter().chain(others).collect::<Vec<_>>(), &folder, |_| Ok(()))?;
+    }
+    Ok(folder)
+}
+
+/// Unpacks packages and lets `finish` work on their files. `folder` appears whole or not at all.
+pub fn unpack_to(
+    packages: &[&str],
+    folder: &Path,
+    finish: impl Fn(&Path) -> Result<()>,
+) -> Result<()> {
+    let list = packages.join(" ");
+    ensure!(has_apt(), "fetching Debian's {list} needs apt-get");
     let parent = folder.with_file_name("");
     fs::create_dir_all(&parent)?;
-    let work = tempfile::tempdir_in(parent)?;
-    eprintln!("unpacking Debian's {package} into {}", folder.display());
+    let (archives, files) = (tempfile::tempdir_in(&parent)?, tempfile::tempdir_in(&parent)?);
+    eprintln!("unpacking Debian's {list} into {}", folder.display());
     let mut download = Command::new("apt-get");
-    download.args(["download", "-qq", "-oAPT::Sandbox::User=root", package]).current_dir(&work);
-    if !download.stderr(Stdio::null()).status()?.success() {
+    download.args(["download", "-qq", "-oAPT::Sandbox::User=root"]).args(packages);
+    if !download.current_dir(&archives).stderr(Stdio::null()).status()?.success() {
         update();
         download.run()?;
     }
-    let archive = fs::read_dir(&work)?.next().context("apt-get fetched nothing")??.path();
-    let files = work.path().join("files");
-    Command::new("dpkg-deb").arg("--extract").arg(archive).arg(&files).run()?;
-    finish(&files)?;
-    Ok(fs::rename(files, folder)?)
+    for archive in fs::read_dir(&archives)? {
+        Command::new("dpkg-deb").arg("--extract").arg(archive?.path()).arg(files.path()).run()?;
+    }
+    finish(files.path())?;
+    Ok(fs::rename(files.keep(), folder)?)
 }

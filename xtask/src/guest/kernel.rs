@@ -28,7 +28,7 @@ impl Kernel {
         if !files.exists() {
             let offered = debian::offered(&format!("linux-image-{series}."))?;
             let Some(package) = newest_plain(&offered) else { return Ok(None) };
-            debian::unpack_to(package, &files, index_modules)?;
+            debian::unpack_to(&[package], &files, index_modules)?;
         }
         Ok(Some(Self { release: release_in(&files)?, files }))
     }

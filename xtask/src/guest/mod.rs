@@ -2,28 +2,23 @@
 //! cannot change them, and has no network device.
 
 mod kernel;
+mod qemu;
 
 use std::{
     env, fs,
     io::{BufRead, BufReader},
     os::unix::fs::symlink,
     path::Path,
-    process::{Command, ExitCode, Stdio},
+    process::{ExitCode, Stdio},
 };
 
 use anyhow::{Context, Result};
 
-use self::kernel::Kernel;
-use crate::{
-    debian,
-    shell::{self, target_dir},
-};
+use self::{kernel::Kernel, qemu::Qemu};
+use crate::{debian, shell};
 
 /// The oldest kernel that shaper supports, and a recent one.
 pub const KERNELS: [&str; 2] = ["6.1", "6.12"];
-const QEMU: &str = "qemu-system-x86_64";
-/// A working KVM boots in a second or two. A nested one may open and then never get there.
-const KVM_PROBE_SECONDS: u32 = 6;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -46,7 +41,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
 
 pub struct Guest {
     kernel: Kernel,
-    kvm: bool,
+    qemu: Qemu,
     time_limit: u32,
 }
 
@@ -58,9 +53,9 @@ impl Guest {
         if env::consts::ARCH != "x86_64" {
             return Ok(None);
         }
-        debian::install(&[(QEMU, "qemu-system-x86"), ("depmod", "kmod")])?;
+        debian::install(&[("depmod", "kmod")])?;
         let Some(kernel) = Kernel::fetch(series)? else { return Ok(None) };
-        Ok(Some(Self { kvm: kvm_works(&kernel)?, kernel, time_limit: Self::TIME_LIMIT }))
+        Ok(Some(Self { qemu: Qemu::prepare(&kernel)?, kernel, time_limit: Self::TIME_LIMIT }))
     }
 
     pub fn require(series: &str) -> Result<Self> {
@@ -88,7 +83,9 @@ impl Guest {
         let share = |tag: &str, path: &str| {
             format!("local,mount_tag={tag},security_model=none,path={path}")
         };
-        let mut qemu = qemu(&self.kernel, self.kvm, self.time_limit)
+        let mut qemu = self
+            .qemu
+            .boot(&self.kernel, self.time_limit)
             .current_dir(work)
             .arg("-initrd")
             .arg(self.kernel.initramfs(work)?)
@@ -110,42 +107,6 @@ impl Guest {
             format!("the guest {how}; its console said:\n{}", String::from_utf8_lossy(&console))
         })
     }
-}
-
-fn qemu(kernel: &Kernel, kvm: bool, seconds: u32) -> Command {
-    let processor = if kvm { ["kvm", "host"] } else { ["tcg,thread=multi", "qemu64"] };
-    let mut command = Command::new("timeout");
-    command
-        .args(["--foreground", &seconds.to_string(), QEMU])
-        .args(["-accel", processor[0], "-cpu", processor[1], "-smp", "2", "-m", "3G"])
-        .args(["-nodefaults", "-nic", "none", "-display", "none", "-no-reboot", "-kernel"])
-        .arg(kernel.image())
-        // On a busy host the kernel would distrust the TSC, and fall back to a far slower clock.
-        .args([
-            "-append",
-            "console=ttyS0 quiet panic=-1 tsc=reliable no_timer_check mitigations=off",
-        ]);
-    command
-}
-
-/// Tries to boot with KVM, once for each boot of the host.
-fn kvm_works(kernel: &Kernel) -> Result<bool> {
-    if fs::File::options().read(true).write(true).open("/dev/kvm").is_err() {
-        return Ok(false);
-    }
-    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
-    let note = target_dir().join("kvm-probe");
-    if let Some(answer) = fs::read_to_string(&note).unwrap_or_default().strip_prefix(&boot) {
-        return Ok(answer == "true");
-    }
-    // With no root to mount, a kernel that gets that far panics, and QEMU exits.
-    let probe = qemu(kernel, true, KVM_PROBE_SECONDS).args(["-serial", "stdio"]).output()?;
-    let works = String::from_utf8_lossy(&probe.stdout).contains("Unable to mount root");
-    if !works {
-        eprintln!("KVM does not boot a kernel here, so guests are emulated");
-    }
-    fs::write(note, format!("{boot}{works}"))?;
-    Ok(works)
 }
 
 /// One word for a POSIX shell.

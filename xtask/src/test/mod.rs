@@ -124,8 +124,7 @@ fn run_kernel_tests(options: &Options, binary: &Executable, tally: &mut Tally) -
         let listed = IN_GUESTS.iter().any(|module| name.starts_with(module));
         by_name || listed || (ignored.contains(name) && !name.starts_with(SLOW))
     };
-    // One at a time: two emulated CPUs have no time to spare for a second test's traffic.
-    let Some(command) = only(&["--include-ignored", "--test-threads=1"], &in_guest) else {
+    let Some(command) = only(&["--include-ignored"], &in_guest) else {
         return Ok(());
     };
     for series in KERNELS {
