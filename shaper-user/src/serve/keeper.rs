@@ -6,11 +6,11 @@ use anyhow::Result;
 use sd_notify::NotifyState;
 use tokio::{
     signal::unix::Signal,
-    sync::watch,
+    sync::{mpsc, watch},
     time::{self, MissedTickBehavior},
 };
 
-use super::{blocking, tell_systemd};
+use super::{blocking, ready, tell_systemd};
 use crate::{
     commands::apply::{Fate, Options, Report, apply},
     kernel::Session,
@@ -25,7 +25,43 @@ const RETRY: Duration = Duration::from_secs(5);
 /// An index and a name: an interface that is made anew changes the one, and a renamed the other.
 type Identity = (u32, String);
 
-pub(super) struct Keeper {
+/// The work is all on one thread. A reload may take hundreds of megabytes, and the allocator would
+/// keep some of that for each thread that had done one.
+pub(super) async fn keep(
+    path: PathBuf,
+    health: watch::Sender<Option<ConfigHealth>>,
+    mut hangups: Signal,
+    mut changes: watch::Receiver<()>,
+) -> Result<Infallible> {
+    let (jobs, mut inbox) = mpsc::channel::<fn(&mut Keeper)>(1);
+    let worker = blocking(move || {
+        let mut keeper = Keeper::start(path, health)?;
+        ready();
+        while let Some(job) = inbox.blocking_recv() {
+            job(&mut keeper);
+        }
+        Ok(())
+    });
+    let events = async {
+        let mut retries = time::interval(RETRY);
+        retries.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        // Events that come while the worker is busy are merged, since each source holds just one.
+        while let Ok(turn) = jobs.reserve().await {
+            turn.send(tokio::select! {
+                _ = hangups.recv() => Keeper::reload,
+                _ = changes.changed() => |keeper| keeper.adopt_links(false),
+                _ = retries.tick() => Keeper::retry,
+            });
+        }
+        std::future::pending().await
+    };
+    tokio::select! {
+        Err(error) = worker => Err(error),
+        never = events => Ok(never),
+    }
+}
+
+struct Keeper {
     path: PathBuf,
     /// The last version of the file that came into force.
     config: Config,
@@ -38,34 +74,13 @@ pub(super) struct Keeper {
 }
 
 impl Keeper {
-    pub fn start(path: PathBuf, health: watch::Sender<Option<ConfigHealth>>) -> Result<Self> {
+    fn start(path: PathBuf, health: watch::Sender<Option<ConfigHealth>>) -> Result<Self> {
         let config = Config { sections: Vec::new() };
         let mut keeper =
             Self { path, config, links: HashMap::new(), listed: true, reloaded: true, health };
         keeper.load()?;
         keeper.publish();
         Ok(keeper)
-    }
-
-    pub async fn run(
-        mut self,
-        mut hangups: Signal,
-        mut changes: watch::Receiver<()>,
-    ) -> Infallible {
-        let mut retries = time::interval(RETRY);
-        retries.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        loop {
-            let job: fn(&mut Self) = tokio::select! {
-                _ = hangups.recv() => Self::reload,
-                _ = changes.changed() => |keeper| keeper.adopt_links(false),
-                _ = retries.tick(), if !self.settled() => |keeper| keeper.adopt_links(true),
-            };
-            self = blocking(move || {
-                job(&mut self);
-                self
-            })
-            .await;
-        }
     }
 
     fn load(&mut self) -> Result<()> {
@@ -122,8 +137,10 @@ impl Keeper {
         self.publish();
     }
 
-    fn settled(&self) -> bool {
-        self.listed && self.links.values().all(Result::is_ok)
+    fn retry(&mut self) {
+        if !self.listed || self.links.values().any(Result::is_err) {
+            self.adopt_links(true);
+        }
     }
 
     fn adopt(&self, name: &str) -> Result<(), String> {

@@ -18,7 +18,7 @@ use tokio::{
 };
 
 pub use self::http::DEFAULT_ADDRESS;
-use self::{http::Endpoint, keeper::Keeper, sampler::Sampler};
+use self::{http::Endpoint, sampler::Sampler};
 use crate::{gauge::Gauge, kernel::Serving, net::LinkWatch, rules::GaugeSpec};
 
 /// What `shaper serve` runs. A program builds its own to supply gauges of its own:
@@ -100,9 +100,7 @@ impl Daemon {
                     log::warn!("there is nothing to reload: serve was started without --config");
                 }
             };
-            let keeper = blocking(move || Keeper::start(path, report)).await?;
-            ready();
-            Ok(keeper.run(hangups, changes.clone()).await)
+            keeper::keep(path, report, hangups, changes.clone()).await
         };
         tokio::select! {
             failed = rules => failed,

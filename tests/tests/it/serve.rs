@@ -170,6 +170,6 @@ fn a_soak_of_reloads_scrapes_and_interfaces_grows_nothing() -> Result<()> {
     println!("{rounds} rounds: {before:?} to {after:?}, {memory_before} to {memory_after} bytes");
     // A reading or a scrape may be under way at any one moment.
     wait_for("no growth", || Ok(holdings(&server, pid)?.iter().zip(before).all(|(&a, b)| a <= b)))?;
-    assert!(memory_after < memory_before + 8e6);
+    assert!(memory_after < memory_before + 4e6);
     Ok(())
 }
