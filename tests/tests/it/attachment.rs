@@ -5,9 +5,12 @@ use anyhow::{Context, Result};
 use serde_json::Value;
 use shaper::snapshot::Snapshot;
 use shaper_tests::{
-    Host, IFACE, Outcome, Pair, SERVER, shaper_binary,
+    Host, IFACE, Outcome, Pair, SERVER,
+    daemon::Background,
+    shaper_binary,
     stranger::Stranger,
     udp::{Receiver, Sender},
+    wait_for,
 };
 
 const TEN: &str = "--rate 10packets/h";
@@ -141,4 +144,25 @@ fn the_default_table_takes_under_64_megabytes_and_128_kilobytes_a_cpu() -> Resul
     let cpus = aya::util::nr_cpus().map_err(|(_, error)| error)? as u64;
     assert!(bytes < 64_000_000 + 128_000 * cpus, "{bytes} bytes on {cpus} CPUs");
     Ok(())
+}
+
+#[test]
+fn diagnostics_are_in_the_program_only_when_asked_for_at_attach() -> Result<()> {
+    const DEBUG: (&str, &str) = ("RUST_LOG", "shaper_ebpf=debug");
+    let Pair { client, server } = Pair::new()?;
+    let sender = Sender::new(&client, (SERVER, 9000))?.frame_size(777);
+    let events = || Background::start(server.shaper_command("events").envs([DEBUG]));
+    let attach = format!("attach --iface {IFACE} --name all --rate 0");
+
+    server.shaper(&attach)?;
+    let quiet = events()?;
+    wait_for("events", || sender.burst(1).map(|_| quiet.output().matches("10.0.0.1").count() > 2))?;
+    assert!(!quiet.output().contains("refused 777 bytes"), "{}", quiet.output());
+    drop(quiet);
+
+    server.shaper("detach --all")?;
+    Outcome::of(server.shaper_command(&attach).envs([DEBUG]))?.success()?;
+    let loud = events()?;
+    wait_for("diagnostics", || sender.burst(1).map(|_| loud.output().contains("refused 777 bytes")))
+        .with_context(|| loud.output())
 }
