@@ -11,26 +11,26 @@ use crate::{
     decide::{self, Outcome},
     env::{Env, Step},
     key,
-    machine::opaque,
+    machine::{at_mut, opaque},
     pace::{BYTE_SHIFT, PACKET_SHIFT},
     packet::Packet,
     plan::{Cost, RuleRef, SLOTS, feature},
     state::{Local, Tally},
 };
 
-/// Pairs of entries for hashed keys and subscribers. Totals have pairs of their own after these.
 pub const PAIRS: usize = 2048;
-const ENTRIES: usize = 2 * (PAIRS + 2 * SLOTS);
 const NEVER_DRY: u32 = u32::MAX;
 const BYTE_BITS: u32 = 36;
 
 #[repr(C, align(64))]
 #[derive(Zeroable)]
 pub struct Cache {
-    pub entries: [Entry; ENTRIES],
+    keyed: [[Entry; 2]; PAIRS],
+    /// A total is never crowded out.
+    totals: [[Entry; 2]; 2 * SLOTS],
 }
 
-#[repr(C)]
+#[repr(C, align(8))]
 #[derive(Clone, Copy, Zeroable)]
 pub struct Entry {
     /// The bucket's key, with bit 0 set if tokens are packets.
@@ -56,32 +56,28 @@ fn packed(packet: &Packet) -> u64 {
     u64::from(packet.segments) << BYTE_BITS | u64::from(packet.bytes)
 }
 
-/// The index of the first entry that may hold the key.
-#[inline(always)]
-fn pair(rule: RuleRef<'_>, key: u64) -> u64 {
-    let index = opaque(key::index(key).into());
-    if rule.has(feature::TOTAL | feature::FAIR) && key::place(key) == key::TOTAL {
-        2 * PAIRS as u64 + (index & (4 * SLOTS as u64 - 2))
-    } else {
-        2 * (index % PAIRS as u64)
-    }
-}
-
 impl Cache {
-    #[inline(always)]
-    pub fn entry(&mut self, index: u64) -> Option<&mut Entry> {
-        self.entries.get_mut(opaque(index) as usize)
+    pub fn entries(&self) -> impl Iterator<Item = &Entry> {
+        self.keyed.iter().chain(&self.totals).flatten()
     }
 
-    /// The index of the key's entry, if it has one.
+    /// The two entries that may hold the key.
     #[inline(always)]
-    fn find(&self, rule: RuleRef<'_>, key: u64) -> Option<usize> {
-        let (first, name) = (pair(rule, key) as usize, name(rule, key));
-        // Chosen with no branch: either entry is as likely.
-        let difference = self.entries.get(first)?.name ^ name;
-        let second = opaque(difference | difference.wrapping_neg()) >> 63;
-        let index = first + second as usize;
-        (self.entries.get(index)?.name == name).then_some(index)
+    fn pair(&mut self, key: u64, may_be_total: bool) -> &mut [Entry; 2] {
+        if may_be_total && key::place(key) == key::TOTAL {
+            at_mut(&mut self.totals, (key::index(key) / 2).into())
+        } else {
+            at_mut(&mut self.keyed, key::index(key).into())
+        }
+    }
+
+    /// The one of them that holds it, or else either. There is no branch, as each is as likely.
+    #[inline(always)]
+    fn nearest(&mut self, rule: RuleRef<'_>, key: u64) -> (&mut Entry, u64) {
+        let pair = self.pair(key, rule.has(feature::TOTAL | feature::FAIR));
+        let difference = pair[0].name ^ name(rule, key);
+        let side = opaque(difference | difference.wrapping_neg()) >> 63;
+        (&mut pair[side as usize], side)
     }
 }
 
@@ -111,9 +107,8 @@ impl Entry {
 /// The verdict, if this CPU can give it alone.
 #[inline(always)]
 pub fn probe(local: &mut Local, rule: RuleRef<'_>, key: u64, cost: Cost) -> Option<Outcome> {
-    let index = local.cache.find(rule, key)?;
-    let entry = local.cache.entries.get_mut(index)?;
-    if entry.stamp != local.stamp {
+    let (entry, _) = local.cache.nearest(rule, key);
+    if entry.name != name(rule, key) || entry.stamp != local.stamp {
         return None;
     }
     let outcome = if cost.whole <= entry.tokens {
@@ -130,47 +125,54 @@ pub fn probe(local: &mut Local, rule: RuleRef<'_>, key: u64, cost: Cost) -> Opti
 
 /// Takes back a pass that [`probe`] gave this packet.
 #[inline(always)]
-pub fn undo(local: &mut Local, rule: RuleRef<'_>, key: u64) -> Option<()> {
-    let index = local.cache.find(rule, key)?;
-    let entry = local.cache.entry(index as u64)?;
+pub fn undo(local: &mut Local, rule: RuleRef<'_>, key: u64) {
+    let (entry, _) = local.cache.nearest(rule, key);
     entry.tokens += rule.cost(&local.packet).whole;
     entry.served -= packed(&local.packet);
-    Some(())
 }
 
-/// An empty entry for the key: the one that it has, or for a busy key one that has gone unused.
+/// The entry that [`claim`] has given the key.
 #[inline(always)]
-pub fn claim(
-    env: &impl Env,
-    local: &mut Local,
-    rule: RuleRef<'_>,
-    key: u64,
-    busy: bool,
-) -> Option<u64> {
-    let index = match local.cache.find(rule, key) {
-        Some(index) => index as u64,
-        None if busy => {
-            let (first, stamp) = (pair(rule, key), local.stamp);
-            let mut unused = |index| {
-                local.cache.entry(index).is_some_and(|entry| stamp.wrapping_sub(entry.stamp) > 1)
-            };
-            if unused(first) { first } else { unused(first + 1).then_some(first + 1)? }
+pub fn claimed<'a>(local: &'a mut Local, rule: RuleRef<'_>, key: u64) -> &'a mut Entry {
+    local.cache.nearest(rule, key).0
+}
+
+/// Empties an entry for the key: the one that it has, or for a busy key one that has gone unused.
+#[inline(always)]
+pub fn claim(env: &impl Env, local: &mut Local, rule: RuleRef<'_>, key: u64, busy: bool) -> bool {
+    let (entry, mut side) = local.cache.nearest(rule, key);
+    if entry.name == name(rule, key) {
+        if entry.served | u64::from(entry.tokens) == 0 {
+            (entry.stamp, entry.dry) = (local.stamp, NEVER_DRY);
+            return true;
         }
-        None => return None,
-    };
-    env.call(Step::Settle, local, index, 0);
-    let (name, stamp) = (name(rule, key), local.stamp);
-    *local.cache.entry(index)? = Entry { name, stamp, dry: NEVER_DRY, ..Entry::zeroed() };
-    Some(index)
+    } else {
+        if !busy {
+            return false;
+        }
+        let stamp = local.stamp;
+        side = match local
+            .cache
+            .pair(key, true)
+            .each_ref()
+            .map(|entry| stamp.wrapping_sub(entry.stamp) > 1)
+        {
+            [true, _] => 0,
+            [_, true] => 1,
+            _ => return false,
+        };
+    }
+    env.call(Step::Settle, local, name(rule, key), side);
+    true
 }
 
-/// Gives an entry's tokens and counts back to its bucket.
+/// Hands one of a key's two entries over to it, and gives what was there back to its bucket.
 #[inline(always)]
-pub fn settle(env: &impl Env, local: &mut Local, index: u64) -> Option<()> {
-    let entry = local.cache.entry(index).filter(|entry| entry.name != 0)?;
-    let flow = key::bucket(env, entry.key())?;
+pub fn settle(env: &impl Env, local: &mut Local, name: u64, side: u64) -> Option<()> {
+    let empty = Entry { name, stamp: local.stamp, dry: NEVER_DRY, ..Entry::zeroed() };
+    let entry = core::mem::replace(at_mut(local.cache.pair(name, true), side), empty);
+    let flow = key::bucket(env, Some(entry.key()).filter(|&key| key != 0)?)?;
     let (tally, passed) = entry.uncounted();
-    entry.served = 0;
     if passed { &flow.passed } else { &flow.dropped }.add(tally);
     let shift = if entry.name & 1 == 0 { BYTE_SHIFT } else { PACKET_SHIFT };
     decide::refund(env, flow, entry.total, u64::from(entry.tokens) << shift);

@@ -3,7 +3,7 @@
 //! UDP flows and SYNs that have passed are remembered in a table of fixed size. An entry is a mark
 //! of the flow, whether it has had a second packet, and the time of its last.
 
-use crate::{env::Env, key, machine::Word, packet::opening, plan::feature, state::Local};
+use crate::{env::Env, key, machine::Word, packet::opening, state::Local};
 
 pub const GROUPS: u32 = 1 << 17;
 pub type Group = [Word; 4];
@@ -31,7 +31,6 @@ fn is_expired(entry: u64, time: u64) -> bool {
 /// The hash of the connection that the packet starts, or 0 if it belongs to a known one.
 #[inline(always)]
 pub fn classify(env: &impl Env, local: &mut Local) -> Option<u64> {
-    env.plan().uses(feature::CONNECTIONS).then_some(())?;
     let sequence = match local.packet.opening {
         opening::SYN => local.packet.sequence,
         opening::UDP => 0,

@@ -89,8 +89,15 @@ pub fn of_ip<E: Env>(frame: &impl Frame<E>, packet: &Packet) -> Option<Class> {
     }
 }
 
+/// A quick test that holds for the destination ports of DHCP, and for few others.
 #[inline(always)]
-pub fn is_dhcp(tuple: &Tuple) -> bool {
+pub fn may_be_dhcp(tuple: &Tuple) -> bool {
+    const DHCP_BITS: u16 = 67 | 68 | 546 | 547;
+    tuple.raw_ports()[1] & !DHCP_BITS.to_be() == 0
+}
+
+#[inline(always)]
+fn is_dhcp(tuple: &Tuple) -> bool {
     let [source, destination] = tuple.raw_ports().map(u16::from_be);
     let ports = if tuple.family == family::V4 {
         matches!(destination, 67 | 68) && matches!(source, 67 | 68)

@@ -79,8 +79,26 @@ const CLOSE_TOGETHER: u64 = 1 << 22;
 /// No credit clock can go half way round in less than this.
 const LONG_IDLE: i64 = 600 * SECOND as i64;
 
+/// The key of the packet's bucket, and the verdict if this CPU can give it alone.
+#[inline(always)]
+pub fn quickly(env: &impl Env, local: &mut Local, index: u64) -> (u64, Option<Outcome>) {
+    let rule = env.plan().rule(index);
+    let (key, cost) = (key::of(env, local, rule, index), rule.cost(&local.packet));
+    if env.plan().uses(feature::SEVERAL | feature::TABLE) {
+        at_mut(&mut local.charges, index).key = key;
+    }
+    (key, if rule.has(feature::CACHED) { cache::probe(local, rule, key, cost) } else { None })
+}
+
+/// With a `key` of 0, [`quickly`] has not been tried.
 #[inline(always)]
 pub fn decide(env: &impl Env, local: &mut Local, index: u64, mut key: u64) -> Option<Outcome> {
+    if env.plan().uses(feature::MANY) && key == 0 {
+        match quickly(env, local, index) {
+            (_, Some(outcome)) => return Some(outcome),
+            (found, None) => key = found,
+        }
+    }
     let rule = env.plan().rule(index);
     let cost = rule.cost(&local.packet);
     let mut now = local.now(env);
@@ -103,7 +121,7 @@ pub fn decide(env: &impl Env, local: &mut Local, index: u64, mut key: u64) -> Op
         None => return Some(Outcome::UNTRACKED),
     };
 
-    let mut entry = None;
+    let mut cached = false;
     let seen = flow.seen.get();
     let streak = if seen ^ now < CLOSE_TOGETHER { seen & BUSY } else { 0 };
     flow.seen.set(now & !BUSY | (streak + 1).min(BUSY));
@@ -111,7 +129,7 @@ pub fn decide(env: &impl Env, local: &mut Local, index: u64, mut key: u64) -> Op
     if terms.is(Terms::PRECISE) {
         now = env.clock();
     } else if rule.has(feature::CACHED) {
-        entry = cache::claim(env, local, rule, key, streak == BUSY);
+        cached = cache::claim(env, local, rule, key, streak == BUSY);
     }
 
     let shift = rule.shift();
@@ -119,7 +137,7 @@ pub fn decide(env: &impl Env, local: &mut Local, index: u64, mut key: u64) -> Op
         need: i64::from(cost.first) << shift,
         cost: i64::from(cost.whole) << shift,
         queue: if rule.has(feature::DELAY) { terms.queue } else { 0 },
-        lease: if entry.is_some() { i64::from(terms.lease) << shift } else { 0 },
+        lease: if cached { i64::from(terms.lease) << shift } else { 0 },
     };
     at_mut(&mut local.charges, index).units = 0;
     let verdict = if terms.is(Terms::CLOSED) {
@@ -131,13 +149,12 @@ pub fn decide(env: &impl Env, local: &mut Local, index: u64, mut key: u64) -> Op
     };
 
     let tally = Tally::of(&local.packet);
-    let entry = entry.and_then(|entry| local.cache.entry(entry));
     match verdict {
         Ok(lease) => {
             flow.passed.add(tally);
-            if let Some(entry) = entry {
+            if cached {
                 let source = if terms.is(Terms::OPEN) { NOWHERE } else { also(rule) };
-                entry.lease((lease >> shift) as u32, source);
+                cache::claimed(local, rule, key).lease((lease >> shift) as u32, source);
                 // A lease is whole bytes or packets.
                 refund(env, flow, also(rule), lease as u64 & ((1 << shift) - 1));
             }
@@ -145,8 +162,8 @@ pub fn decide(env: &impl Env, local: &mut Local, index: u64, mut key: u64) -> Op
         }
         Err((outcome, level)) => {
             flow.dropped.add(tally);
-            if let Some(entry) = entry {
-                entry.refuse((level.max(0) >> shift) as u32, outcome);
+            if cached {
+                cache::claimed(local, rule, key).refuse((level.max(0) >> shift) as u32, outcome);
             }
             Some(outcome)
         }
@@ -358,22 +375,23 @@ pub fn undo(env: &impl Env, local: &mut Local, index: u64) -> Option<()> {
             if rule.has(feature::WARM_UP) && charge.units != 0 {
                 flow.phase.set(charge.heat);
             }
-            Some(())
         }
-        _ => None,
+        _ => {}
     }
+    Some(())
 }
 
 /// Makes a rule's bucket for a packet that an earlier rule has refused.
 #[inline(always)]
 pub fn open(env: &impl Env, local: &mut Local, index: u64) -> Option<()> {
-    let rule = env.plan().rule(index);
+    let rule = Some(env.plan().rule(index)).filter(|rule| rule.has(feature::EAGER))?;
     let (now, key) = (local.now(env), key::of(env, local, rule, index));
     let flow = if rule.has(feature::FAIR) {
         total(env, rule.total)
     } else {
         find(env, local, rule, index, key)?
     };
+    flow.seen.replace(0, now & !BUSY);
     ready(rule, flow, pace_of(env, rule, key)?, now);
     Some(())
 }

@@ -67,7 +67,7 @@ impl Step {
             Self::Subscriber => matching::subscriber(env, local, a).unwrap_or(0),
             Self::Decide => decide::decide(env, local, a, b).unwrap_or(decide::Outcome::PASS).0,
             Self::Admit => done(table::admit(env, local, a, b)),
-            Self::Settle => done(cache::settle(env, local, a)),
+            Self::Settle => done(cache::settle(env, local, a, b)),
             Self::Undo => done(decide::undo(env, local, a)),
             Self::Open => done(decide::open(env, local, a)),
             Self::Steer => done(yielding::steer(env, local, a)),

@@ -53,7 +53,7 @@ pub fn rules(env: &impl Env, set: &RuleSet, packet: &Packet) -> Option<u64> {
 #[inline(always)]
 pub fn subscriber(env: &impl Env, local: &Local, index: u64) -> Option<u64> {
     let (rule, tuple) = (env.plan().rule(index), &local.packet.tuple);
-    if !rule.has(crate::plan::feature::TABLE) || !tuple.is_ip() {
+    if !tuple.is_ip() {
         return None;
     }
     let address = if rule.key.by_dst == 0 { &tuple.src } else { &tuple.dst };

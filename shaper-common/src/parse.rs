@@ -43,7 +43,7 @@ pub mod tcp_flag {
 /// The most tags and labels, and the most extension headers, that are looked through.
 const DEPTH: u32 = 12;
 /// No header is looked for past this offset, which the verifier needs bounded.
-pub const FARTHEST: usize = 1024;
+pub const FARTHEST: usize = 1023;
 const OFFSET_MASK: u16 = 0x1fff;
 const MORE_FRAGMENTS: u16 = 0x2000;
 
@@ -52,25 +52,35 @@ const MORE_FRAGMENTS: u16 = 0x2000;
 #[inline(always)]
 pub fn plain<E: Env>(env: &E, frame: &impl Frame<E>, packet: &mut Packet) -> Option<u32> {
     let (kind, network) = start(frame)?;
-    let (transport, length) = if kind == IPV4 {
+    if kind == IPV4 {
         let ip = frame.header::<Ipv4Hdr>(network)?;
         let fragmented = load::<u16, 2>(&ip.frags) & (OFFSET_MASK | MORE_FRAGMENTS).to_be() != 0;
         if ip.vihl != 0x45 || fragmented {
             return None;
         }
-        (network + Ipv4Hdr::LEN, ipv4(ip, &mut packet.tuple))
+        let length = ipv4(ip, &mut packet.tuple);
+        plain_transport(env, frame, packet, network, Ipv4Hdr::LEN).map(|()| network as u32 + length)
     } else if kind == IPV6 {
-        (network + Ipv6Hdr::LEN, ipv6(frame.header(network)?, &mut packet.tuple)?)
+        let length = ipv6(frame.header(network)?, &mut packet.tuple)?;
+        plain_transport(env, frame, packet, network, Ipv6Hdr::LEN).map(|()| network as u32 + length)
     } else {
-        return None;
-    };
-    if !matches!(packet.tuple.proto, TCP | UDP) {
-        return None;
+        None
     }
-    (packet.network, packet.transport) = (network as u16, transport as u16);
+}
+
+#[inline(always)]
+fn plain_transport<E: Env>(
+    env: &E,
+    frame: &impl Frame<E>,
+    packet: &mut Packet,
+    network: usize,
+    header: usize,
+) -> Option<()> {
+    matches!(packet.tuple.proto, TCP | UDP).then_some(())?;
+    (packet.network, packet.transport) = (network as u16, (network + header) as u16);
     (packet.vlan, packet.tunnelled) = (frame.stripped_vlan(), 0);
-    ports(env, frame, transport, packet)?;
-    (!control::is_dhcp(&packet.tuple)).then_some(network as u32 + length)
+    ports(env, frame, network + header, packet)?;
+    (!control::may_be_dhcp(&packet.tuple)).then_some(())
 }
 
 /// Parses any frame, and returns its class of control traffic.

@@ -1,15 +1,14 @@
 //! The path of every packet.
 
 use crate::{
-    cache, connection,
-    decide::Outcome,
+    connection,
+    decide::{self, Outcome},
     env::{Env, Step},
-    key,
     machine::{at, at_mut, steps},
     matching,
     packet::{Frame, opening},
     parse,
-    plan::{MAX_RULES, RuleSet, feature},
+    plan::{MAX_RULES, RuleSet, UNROLLED, feature},
     state::{Counters, Local, RuleCounters, WayCounters},
 };
 
@@ -46,10 +45,32 @@ pub fn run<E: Env>(
     let ended = plan.uses(feature::TRIAL) && pass.local.now(env) >= plan.trial_end;
     let set = if ended { &plan.sets[1] } else { &plan.sets[0] };
     let mask = pass.select(set);
-    match pass.limit(set, mask) {
-        Ok(()) => pass.admit(frame, set, mask),
-        Err(refusal) => pass.refuse(frame, refusal),
+    if plan.uses(feature::DELAY) {
+        pass.local.waiting.rule = 0;
     }
+    match pass.limit(set, mask & set.limits) {
+        Ok(()) => pass.admit(frame, set, mask),
+        Err(refusal) => pass.refuse(frame, set, mask, refusal),
+    }
+}
+
+/// Runs the body for the index of each rule in a mask. `unrolled` tells whether that index is a
+/// constant once the plan is known.
+macro_rules! each_rule {
+    ($set:expr, $mask:expr, |$index:ident, $unrolled:pat_param| $body:block) => {
+        each_rule!($set, $mask, $index, $unrolled, $body, 0 1 2 3);
+        for (_, $index) in $set.each($mask >> UNROLLED << UNROLLED, $set.count.saturating_sub(UNROLLED)) {
+            let $unrolled = false;
+            $body
+        }
+    };
+    ($set:expr, $mask:expr, $index:ident, $unrolled:pat_param, $body:block, $($bit:literal)*) => {
+        const { assert!([$($bit),*].len() == UNROLLED as usize) };
+        $(if $set.count > $bit && $mask & (1 << $bit) != 0 {
+            let ($index, $unrolled) = (u64::from($set.first) + $bit, true);
+            $body
+        })*
+    };
 }
 
 /// One packet's pass through the rules.
@@ -115,57 +136,38 @@ impl<E: Env> Pass<'_, E> {
         mask
     }
 
-    /// Charges the packet to every limit in `mask`, or to none.
+    /// Charges the packet to each limit in `mask`, until one refuses it.
     #[inline(always)]
     fn limit(&mut self, set: &RuleSet, mask: u64) -> Result<(), Refusal> {
-        if self.env.plan().uses(feature::DELAY) {
-            self.local.waiting.rule = 0;
-        }
-        let mask = mask & set.limits;
-        if set.count == 1 {
-            return if mask == 0 { Ok(()) } else { self.meet(set.first.into()) };
-        }
-        let mut refused = None;
-        for (bit, index) in set.each(mask) {
-            if let Err(refusal) = self.meet(index) {
-                refused = Some((bit, refusal));
-                break;
-            }
-        }
-        let Some((refuser, refusal)) = refused else { return Ok(()) };
-        for (bit, index) in set.each(mask & ((refuser - 1) | set.eager) & !refuser) {
-            self.call(if bit < refuser { Step::Undo } else { Step::Open }, index, 0);
-        }
-        Err(refusal)
+        each_rule!(set, mask, |index, unrolled| {
+            let (key, cached) =
+                if unrolled { decide::quickly(self.env, self.local, index) } else { (0, None) };
+            let outcome = match cached {
+                Some(outcome) => outcome,
+                None => Outcome(self.call(Step::Decide, index, key)),
+            };
+            self.note(index, outcome)?;
+        });
+        Ok(())
     }
 
-    /// Charges the packet to one rule.
+    /// Acts on the outcome of one rule.
     #[inline(always)]
-    fn meet(&mut self, index: u64) -> Result<(), Refusal> {
-        let rule = self.env.plan().rule(index);
-        let key = key::of(self.env, self.local, rule, index);
-        at_mut(&mut self.local.charges, index).key = key;
-        let cost = rule.cost(&self.local.packet);
-        let cached = if rule.has(feature::CACHED) {
-            cache::probe(self.local, rule, key, cost)
-        } else {
-            None
-        };
-        let outcome = match cached {
-            Some(outcome) => outcome,
-            None => Outcome(self.call(Step::Decide, index, key)),
-        };
-        at_mut(&mut self.local.charges, index).outcome = outcome.0;
-        if outcome == Outcome::UNTRACKED {
-            self.count(index, |rule| &mut rule.untracked);
-        } else if outcome.is_refusal() {
+    fn note(&mut self, index: u64, outcome: Outcome) -> Result<(), Refusal> {
+        if self.env.plan().uses(feature::SEVERAL) {
+            at_mut(&mut self.local.charges, index).outcome = outcome.0;
+        }
+        if outcome.is_refusal() {
             if self.env.shared().listening.get() != 0 {
                 self.call(Step::Report, index, outcome.0);
             }
-            if !rule.has(feature::OBSERVE) {
+            if !self.env.plan().rule(index).has(feature::OBSERVE) {
+                self.count(index, |rule| &mut rule.dropped);
                 return Err(Refusal { index, outcome });
             }
             self.count(index, |rule| &mut rule.would_drop);
+        } else if outcome == Outcome::UNTRACKED {
+            self.count(index, |rule| &mut rule.untracked);
         }
         Ok(())
     }
@@ -173,15 +175,9 @@ impl<E: Env> Pass<'_, E> {
     #[inline(always)]
     fn admit(&mut self, frame: &impl Frame<E>, set: &RuleSet, mask: u64) -> Verdict {
         let plan = self.env.plan();
-        if set.count == 1 {
-            if mask != 0 {
-                self.count(set.first.into(), |rule| &mut rule.passed);
-            }
-        } else {
-            for (_, index) in set.each(mask) {
-                self.count(index, |rule| &mut rule.passed);
-            }
-        }
+        each_rule!(set, mask, |index, _| {
+            self.count(index, |rule| &mut rule.passed);
+        });
         if plan.uses(feature::CONNECTIONS) && self.local.starts != 0 {
             connection::remember(self.env, self.local);
         }
@@ -214,9 +210,21 @@ impl<E: Env> Pass<'_, E> {
     }
 
     #[inline(always)]
-    fn refuse(&mut self, frame: &impl Frame<E>, refusal: Refusal) -> Verdict {
+    fn refuse(
+        &mut self,
+        frame: &impl Frame<E>,
+        set: &RuleSet,
+        mask: u64,
+        refusal: Refusal,
+    ) -> Verdict {
+        if self.env.plan().uses(feature::SEVERAL) {
+            // The rules before it give back what they took, and those after it make their buckets.
+            let refuser = 1u64 << ((refusal.index - u64::from(set.first)) & 63);
+            for (bit, index) in set.each(mask & ((refuser - 1) | set.eager) & !refuser, set.count) {
+                self.call(if bit < refuser { Step::Undo } else { Step::Open }, index, 0);
+            }
+        }
         Self::totals(self.counters, self.env.plan().way).dropped.count(&self.local.packet);
-        self.count(refusal.index, |rule| &mut rule.dropped);
         let rejects = self.env.plan().rule(refusal.index).has(feature::REJECT);
         if rejects && frame.reply(self.env, self.local) {
             self.count(refusal.index, |rule| &mut rule.rejected);

@@ -13,6 +13,9 @@ pub const MAX_RULES: usize = 64;
 /// Room for a trial's rules and for those that come back after it.
 pub const SLOTS: usize = 2 * MAX_RULES;
 
+/// Each of the first rules of a set has code of its own, in which its settings are constants.
+pub const UNROLLED: u32 = 4;
+
 /// Bits of [`Rule::features`] and [`Plan::features`].
 pub mod feature {
     /// Its buckets are in the flow table.
@@ -37,8 +40,14 @@ pub mod feature {
     pub const OBSERVE: u32 = 1 << 15;
     /// Its busy keys go through the per-CPU cache.
     pub const CACHED: u32 = 1 << 16;
+    /// It matters when its buckets are made.
+    pub const EAGER: u32 = 1 << 17;
 
     // The rest are of a whole plan.
+    /// There are more rules than [`super::UNROLLED`].
+    pub const MANY: u32 = 1 << 22;
+    /// A packet may meet more than one rule.
+    pub const SEVERAL: u32 = 1 << 23;
     pub const TRIAL: u32 = 1 << 24;
     /// Frames start with an IP header.
     pub const BARE: u32 = 1 << 25;
@@ -68,6 +77,8 @@ pub struct Plan {
     pub manual_tick: u32,
     /// When the second set of rules takes over from the first.
     pub trial_end: u64,
+    pub cpus: u32,
+    pub padding: u32,
     pub seeds: [u64; 10],
     pub sets: [RuleSet; 2],
     pub rules: [Rule; SLOTS],
@@ -130,10 +141,10 @@ impl RuleSet {
         opaque(bit).wrapping_mul(DE_BRUIJN) >> 58
     }
 
-    /// The bit and the index of each rule in `mask`, in order.
+    /// The bit and the index of each rule in `mask`, which has at most `count`, in order.
     #[inline(always)]
-    pub fn each(&self, mut mask: u64) -> impl Iterator<Item = (u64, u64)> {
-        crate::machine::steps(self.count, MAX_RULES as u32).map_while(move |_| {
+    pub fn each(&self, mut mask: u64, count: u32) -> impl Iterator<Item = (u64, u64)> {
+        crate::machine::steps(count, MAX_RULES as u32).map_while(move |_| {
             let bit = mask & mask.wrapping_neg();
             mask ^= bit;
             (bit != 0).then(|| (bit, (*at(&self.indexes, Self::place(bit))).into()))
@@ -181,7 +192,7 @@ pub struct Rule {
     pub coldness: u32,
     pub cooling: u32,
     pub subscribers: Ranges,
-    pub padding: [u64; 2],
+    pub padding: u64,
 }
 
 /// The bits of a packet that choose its bucket.

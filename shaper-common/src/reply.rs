@@ -12,7 +12,6 @@ use crate::{
     pace::Budget,
     packet::{Frame, Packet, family},
     parse::{ICMP, ICMPV6, TCP, tcp_flag},
-    plan::feature,
     state::Local,
 };
 
@@ -41,7 +40,7 @@ pub struct Reply {
 /// Composes the answer to the packet and returns its length, unless it must have none.
 #[inline(always)]
 pub fn compose<E: Env>(env: &E, frame: &impl Frame<E>, local: &mut Local) -> Option<u32> {
-    (env.plan().uses(feature::REJECT) && is_unicast(frame, &local.packet)?).then_some(())?;
+    is_unicast(frame, &local.packet)?.then_some(())?;
     let now = local.now(env);
     let (packet, reply) = (&local.packet, &mut local.reply);
     let admit = || BUDGET.admits(&env.shared().replies, now, 1).then_some(());
@@ -54,7 +53,7 @@ pub fn compose<E: Env>(env: &E, frame: &impl Frame<E>, local: &mut Local) -> Opt
         reply.link = [*frame.header(6)?, *frame.header(0)?];
     }
     // Bounded anew for the verifier.
-    Some(opaque(reply.length.into()).clamp(1, LONGEST as u64) as u32)
+    Some(opaque(u64::from(reply.length) - 1) as u32 % size_of_val(&reply.words) as u32 + 1)
 }
 
 /// Whether one host sent it to one host, with a transport header that can be answered.

@@ -169,6 +169,8 @@ pub struct Shared {
     /// The budgets of control traffic, by direction and class.
     pub control: [[Word; 16]; 2],
     pub replies: Word,
+    /// All zeros, for new keys to be inserted with. The stack has no room for it.
+    pub blank: Flow,
     pub fragments: [Word; 1 << 14],
     /// Keys that were sampled once in a flood.
     pub candidates: [Word<u32>; 1 << 15],
@@ -220,8 +222,6 @@ pub struct Local {
     /// What each rule took for this packet, by its index.
     pub charges: [Charge; MAX_RULES],
     pub unsent: [Unsent; SLOTS],
-    /// The value that a new key is inserted with.
-    pub newborn: Flow,
     pub reply: Reply,
     pub cache: Cache,
 }

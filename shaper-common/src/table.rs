@@ -13,7 +13,6 @@ use crate::{
     env::{Env, Step},
     machine::{Word, at, steps},
     packet::Tuple,
-    plan::feature,
     state::{Flow, Local},
 };
 
@@ -140,7 +139,6 @@ pub fn find<'a>(env: &'a impl Env, local: &mut Local, index: u64, key: u64) -> O
 /// Gives an unknown key a bucket, if it has earned one and there is room.
 #[inline(always)]
 pub fn admit(env: &impl Env, local: &mut Local, index: u64, key: u64) -> Option<()> {
-    env.plan().uses(feature::KEYED).then_some(())?;
     let (load, now, sampled) = (&env.board().table, local.now(env), local.flooded != 0);
     let arrivals = load.arrivals.get();
     if arrivals < now {
@@ -165,8 +163,7 @@ pub fn admit(env: &impl Env, local: &mut Local, index: u64, key: u64) -> Option<
     owner.tuple.set(local.packet.tuple);
     owner.tag.set(rule.salt as u32);
     owner.hold.set(rule.hold << 1 | u32::from(arrivals > now + RUSH));
-    local.newborn.seen.set(now & !0xff);
-    if env.insert(key, &local.newborn) {
+    if env.insert(key, &env.shared().blank) {
         recount(env, key, 1);
         owner.key.publish(key);
     } else {
@@ -204,7 +201,9 @@ fn vacate<'a>(env: &'a impl Env, load: &Load, now: u64) -> Option<&'a Owner> {
 /// The later ones take more, but never an offender's.
 #[inline(always)]
 fn spare(owner: &Owner, flow: &Flow, now: u64, attempt: u32) -> bool {
-    let (hold, idle) = (owner.hold.get(), now.saturating_sub(flow.seen.get()));
+    // A bucket that has never been seen is about to meet its first packet.
+    let (hold, seen) = (owner.hold.get(), flow.seen.get());
+    let idle = if seen == 0 { 0 } else { now.saturating_sub(seen) };
     if idle >= u64::from(hold >> 1) * SECOND {
         return true;
     }

@@ -73,7 +73,6 @@ pub fn feed(env: &impl Env, local: &mut Local, index: u64, mask: u64) -> Option<
 /// Turns the rule at `index` to the pace that its meter calls for.
 #[inline(always)]
 pub fn steer(env: &impl Env, local: &mut Local, index: u64) -> Option<()> {
-    env.plan().uses(feature::YIELDS).then_some(())?;
     let watch = at(&env.plan().watches, index);
     let state = at(&env.shared().rules, watch.slot.into());
     let (now, steered) = (local.now(env), state.steered.get());

@@ -10,7 +10,7 @@ use aya_log_ebpf::debug;
 use shaper_common::{
     connection::Group,
     env::{Env, Step},
-    machine::Word,
+    machine::{Word, opaque},
     pace::Pace,
     packet::Frame,
     pipeline::{self, Verdict},
@@ -44,15 +44,12 @@ arrays! {
 #[map(name = "shaper_flows")]
 static FLOWS: HashMap<u64, Flow> = HashMap::with_max_entries(1, 0);
 
-/// The one value of a map, with no lookup: the loader turns the map's address into the value's.
+/// The start of a map's one value, with no lookup: the loader turns the map's address into it.
 macro_rules! direct {
     ($map:ident: $value:ty) => {{
-        let value: *const $value;
-        // SAFETY: the instruction only loads an address, which the kernel makes that of the value.
-        unsafe {
-            core::arch::asm!("{} = {} ll", out(reg) value, sym $map, options(pure, nomem, nostack));
-            &*value
-        }
+        let value: *mut $value;
+        core::arch::asm!("{} = {} ll", out(reg) value, sym $map, options(pure, nomem, nostack));
+        value
     }};
 }
 
@@ -62,10 +59,13 @@ impl Kernel {
     /// This CPU's memory.
     #[inline(always)]
     pub fn cpu() -> Option<(&'static mut Local, &'static mut Counters)> {
-        // SAFETY: a program runs with bottom halves off, so no other uses this CPU's values.
+        // SAFETY: each map has an element for every CPU. A program runs with bottom halves off, so
+        // no other uses this CPU's.
         unsafe {
-            let cpu = bpf_get_smp_processor_id();
-            Some((&mut *LOCALS.get_ptr_mut(cpu)?, &mut *COUNTERS.get_ptr_mut(cpu)?))
+            let cpu = opaque(bpf_get_smp_processor_id().into()) as usize;
+            (cpu < Self.plan().cpus as usize).then(|| {
+                (&mut *direct!(LOCALS: Local).add(cpu), &mut *direct!(COUNTERS: Counters).add(cpu))
+            })
         }
     }
 
@@ -89,9 +89,7 @@ impl Kernel {
 #[inline(never)]
 #[unsafe(no_mangle)]
 extern "C" fn shaper_log(index: u64, outcome: u64, bytes: u32) -> u64 {
-    if Kernel.plan().uses(feature::LOG) {
-        debug!((), "rule {} refused {} bytes with outcome {}", index, bytes, outcome);
-    }
+    debug!((), "rule {} refused {} bytes with outcome {}", index, bytes, outcome);
     0
 }
 
@@ -136,17 +134,20 @@ global_functions! {
 impl Env for Kernel {
     #[inline(always)]
     fn plan(&self) -> &Plan {
-        direct!(PLAN: Plan)
+        // SAFETY: the value lives as long as the program.
+        unsafe { &*direct!(PLAN: Plan) }
     }
 
     #[inline(always)]
     fn shared(&self) -> &Shared {
-        direct!(SHARED: Shared)
+        // SAFETY: the value lives as long as the program.
+        unsafe { &*direct!(SHARED: Shared) }
     }
 
     #[inline(always)]
     fn board(&self) -> &Board {
-        direct!(BOARD: Board)
+        // SAFETY: the value lives as long as the program.
+        unsafe { &*direct!(BOARD: Board) }
     }
 
     #[inline(always)]

@@ -5,29 +5,36 @@ use shaper_common::{machine::opaque, packet::Header, parse::FARTHEST};
 /// The addresses of the first byte and of the end.
 #[derive(Clone, Copy)]
 pub struct Linear {
-    pub data: usize,
-    pub end: usize,
+    pub data: *const u8,
+    pub end: u64,
 }
 
 impl Linear {
     #[inline(always)]
     pub fn header<'a, T: Header>(self, offset: usize) -> Option<&'a T> {
-        if offset > FARTHEST {
+        // Left to itself, LLVM checks one copy of a number and reads through another, which the
+        // verifier cannot relate.
+        let start = if core::intrinsics::is_val_statically_known(offset) {
+            self.data.wrapping_add(offset)
+        } else {
+            if offset > FARTHEST {
+                return None;
+            }
+            opaque(self.data as u64 + (opaque(offset as u64) & FARTHEST as u64)) as *const u8
+        };
+        if opaque(start.wrapping_add(size_of::<T>()) as u64) > self.end {
             return None;
         }
-        // Left to itself, LLVM checks one sum and reads through another, which the verifier
-        // cannot relate.
-        let start = opaque((self.data + offset) as u64) as usize;
-        if opaque((start + size_of::<T>()) as u64) as usize > self.end {
-            return None;
+        // SAFETY: it lies within the packet, so it is not null, and any bytes are a `T`.
+        unsafe {
+            core::hint::assert_unchecked(!start.is_null());
+            Some(&*start.cast())
         }
-        // SAFETY: it lies within the packet, and any bytes are a `T`.
-        Some(unsafe { &*(start as *const T) })
     }
 
     #[inline(always)]
     pub fn len(self) -> u32 {
-        opaque((self.end - self.data) as u64) as u32
+        opaque(self.end - self.data as u64) as u32
     }
 }
 
@@ -35,7 +42,7 @@ impl Linear {
 /// widens to pointers, so LLVM must not see their type.
 macro_rules! linear {
     ($context:expr, $type:ty) => {{
-        let (data, end): (usize, usize);
+        let (data, end): (*const u8, u64);
         // SAFETY: the context is the one that the kernel passed in.
         unsafe {
             core::arch::asm!(

@@ -29,6 +29,7 @@ use crate::{
 const TAG_LENGTH: u32 = 4;
 /// Headers that are not in the linear part are pulled into it, up to this length.
 const PULLED: u32 = 256;
+const LOOPBACK: u32 = 1;
 const MONOTONIC: u8 = 1;
 /// `fq` sends packets of this priority at once, whatever their departure time.
 const CONTROL_PRIORITY: u32 = 7;
@@ -58,6 +59,8 @@ fn shaper_tc(context: TcContext) -> i32 {
         Verdict::Queue(time) if ingress => local.departure = time,
         Verdict::Queue(time) => hold(skb, time),
         Verdict::Drop(_) => return TC_ACT_SHOT,
+        // On loopback the way out is the way back, and a redirect would lose the route.
+        Verdict::Reply(_) if !ingress && field!(skb, ifindex) == LOOPBACK => {}
         Verdict::Reply(_) => {
             let (device, back) = (field!(skb, ifindex), if ingress { 0 } else { BPF_F_INGRESS });
             // SAFETY: the helper takes no pointer.

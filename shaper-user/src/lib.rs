@@ -27,6 +27,8 @@ pub mod simulator;
 
 pub mod snapshot;
 
+mod specialise;
+
 mod store;
 
 pub mod views;

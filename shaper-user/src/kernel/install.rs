@@ -254,7 +254,7 @@ fn label(programs: &Hooks<Program>, store: &Store, shape: &Shape, found: &Found)
     let (counters, board) =
         store.counters.map().zip(store.board.map()).context("the state is not in the kernel")?;
     for program in programs.iter() {
-        for map in [&record, &notice, board] {
+        for map in [&record, &notice] {
             sys::bind(program.as_fd(), map.as_fd())
                 .context("cannot store the rules with the program")?;
         }

@@ -115,7 +115,7 @@ impl Live {
             let record = maps.get(name::RECORD)?;
             let id = record.id()?;
             if let std::collections::hash_map::Entry::Vacant(entry) = records.entry(id) {
-                entry.insert(record.bytes()?);
+                entry.insert(record.value()?);
             }
             let number = Record::number(&records[&id]);
             numbers.insert(program.id, number);
@@ -149,18 +149,17 @@ impl Live {
         self.newest.as_ref().map(|(record, _)| record)
     }
 
-    /// The state of the newest programs, unless it is of another layout or all but lost.
+    /// The state of the newest programs, unless it is of another layout.
     pub fn store(&self) -> Result<Option<Store>> {
         let Some((record, maps)) = &self.newest else { return Ok(None) };
         let (Some(generation), Some(placing)) = (record.generation(), &record.placing) else {
             return Ok(None);
         };
-        let Ok(shared) = maps.get(name::SHARED) else { return Ok(None) };
         Ok(Some(Store {
             backing: Backing::Kernel,
             machine: host::machine()?,
             generation,
-            shared: Region::of(shared, true)?,
+            shared: Region::of(maps.get(name::SHARED)?, true)?,
             board: Region::of(maps.get(name::BOARD)?, false)?,
             counters: Region::of(maps.get(name::COUNTERS)?, false)?,
             locals: Region::of(maps.get(name::LOCALS)?, true)?,

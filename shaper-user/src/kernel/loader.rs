@@ -5,6 +5,7 @@
 
 use std::{
     collections::HashSet,
+    ffi::CStr,
     os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
 };
 
@@ -23,7 +24,10 @@ use super::{
     maps::{Map, name},
     sys,
 };
-use crate::store::{Backing, Region, Store};
+use crate::{
+    specialise::{self, Constants},
+    store::{Backing, Region, Store},
+};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../ebpf/shaper.o");
 
@@ -112,10 +116,12 @@ impl Loader {
         let key =
             object.programs.get(entry.name()).context("the object lacks a program")?.function_key();
         let function = object.functions.get_mut(&key).context("the object lacks a function")?;
-        // Empty assembly leaves two lines on one instruction, which the kernel refuses.
-        function.line_info.line_info.dedup_by_key(|line| line.insn_off);
-        let direct = [Some(plan_map.as_fd()), store.shared.fd(), store.board.fd()];
-        point_at_values(&mut function.instructions, &Vec::from_iter(direct.into_iter().flatten()));
+        let direct = [store.shared.fd(), store.board.fd(), store.locals.fd(), store.counters.fd()];
+        let direct = Vec::from_iter(direct.into_iter().flatten().chain([plan_map.as_fd()]));
+        point_at_values(&mut function.instructions, &direct);
+        let fd = plan_map.as_fd().as_raw_fd();
+        specialise::function(function, Constants { fd, bytes: bytemuck::bytes_of(plan) });
+        log::debug!("{} has {} instructions", entry.name(), function.instructions.len());
 
         let (kind, attach_type, flags) = match entry {
             Entry::Xdp => (
@@ -133,18 +139,23 @@ impl Loader {
             license: &object.license,
             btf: self.btf.as_fd(),
         };
-        sys::load_program(&load, &mut []).map_err(|error| {
+        let program = sys::load_program(&load, &mut []).map_err(|error| {
             let mut log = vec![0; 64 << 20];
             drop(sys::load_program(&load, &mut log));
-            let log = String::from_utf8_lossy(&log);
-            let log = log.trim_end_matches('\0');
+            let log = CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy();
             log::debug!("the verifier's log:\n{log}");
             let last =
                 log.lines().rfind(|line| !line.starts_with("processed ")).unwrap_or_default();
             anyhow!(
                 "the kernel refuses the program: {error} {last}; RUST_LOG=shaper=debug shows more"
             )
-        })
+        })?;
+        // The next change finds the state through the program, also what this one never uses.
+        for (_, map, _) in &maps {
+            sys::bind(program.as_fd(), map.as_fd())
+                .context("cannot keep a map with the program")?;
+        }
+        Ok(program)
     }
 }
 

@@ -13,7 +13,6 @@ use bytemuck::Zeroable;
 use shaper_common::state::Flow;
 
 use super::sys;
-use crate::store::{Backing, Region};
 
 const BPF_F_RDONLY_PROG: u32 = 1 << 7;
 const BPF_F_MMAPABLE: u32 = 1 << 10;
@@ -62,11 +61,14 @@ impl Map {
 
     /// An array that can be mapped into memory.
     pub fn array<T>(name: &str, length: usize) -> Result<Self> {
+        // Programs reach these two with no lookup, so all their elements are one value.
+        let together = if [name::LOCALS, name::COUNTERS].contains(&name) { length } else { 1 };
+        let sizes = [4, together * size_of::<T>()];
         Self::create(
             name,
             bpf_map_type::BPF_MAP_TYPE_ARRAY,
-            [4, size_of::<T>()],
-            length,
+            sizes,
+            length / together,
             BPF_F_MMAPABLE,
         )
     }
@@ -90,7 +92,7 @@ impl Map {
             BPF_F_RDONLY_PROG,
         )?;
         // SAFETY: the map's value has just been given this length.
-        unsafe { sys::array_value(bpf_cmd::BPF_MAP_UPDATE_ELEM, map.as_fd(), 0, bytes.as_ptr()) }
+        unsafe { sys::first_value(bpf_cmd::BPF_MAP_UPDATE_ELEM, map.as_fd(), bytes.as_ptr()) }
             .with_context(|| format!("cannot fill the map {name}"))?;
         map.frozen()
     }
@@ -119,47 +121,34 @@ impl Map {
         Ok(self.0.info()?.id())
     }
 
-    /// The number of entries, once its values are known to be the size of a `T`.
+    /// How many `T`s it holds.
     pub fn length_of<T>(&self) -> Result<usize> {
         let info = self.0.info()?;
-        ensure!(
-            info.value_size() as usize == size_of::<T>(),
-            "a map is of another version of shaper"
-        );
-        Ok(info.max_entries() as usize)
+        let size = info.value_size() as usize;
+        ensure!(size.is_multiple_of(size_of::<T>()), "a map is of another version of shaper");
+        Ok(info.max_entries() as usize * (size / size_of::<T>()))
     }
 
-    /// The value of a [`Map::constant`].
-    pub(super) fn bytes(&self) -> Result<Vec<u8>> {
+    /// A copy of an array's first value. One that was opened for reading only cannot be mapped.
+    pub(super) fn value<T: Zeroable>(&self) -> Result<Vec<T>> {
         let info = self.0.info()?;
-        ensure!(
-            info.map_type()? == aya::maps::MapType::Array,
-            "a map is of another version of shaper"
-        );
-        let mut bytes = vec![0; info.value_size() as usize];
-        // SAFETY: the buffer has the length of the array's value.
+        ensure!(info.map_type()? == aya::maps::MapType::Array, "a map is not an array");
+        let mut value =
+            bytemuck::zeroed_vec::<T>(self.length_of::<T>()? / info.max_entries() as usize);
+        // SAFETY: the buffer has the length of the array's value, which was written as `T`s.
         unsafe {
-            sys::array_value(bpf_cmd::BPF_MAP_LOOKUP_ELEM, self.as_fd(), 0, bytes.as_mut_ptr())
+            sys::first_value(bpf_cmd::BPF_MAP_LOOKUP_ELEM, self.as_fd(), value.as_mut_ptr().cast())
         }?;
-        Ok(bytes)
-    }
-
-    /// A copy of an array. One that was opened for reading only cannot be mapped.
-    pub(super) fn copy<T: Zeroable>(&self) -> Result<Region<T>> {
-        let mut values = Region::new(Backing::Process, "the counters", self.length_of::<T>()?)?;
-        ensure!(self.0.info()?.map_type()? == aya::maps::MapType::Array, "a map is not an array");
-        for (index, value) in (0..).zip(values.iter_mut()) {
-            let value = std::ptr::from_mut::<T>(value).cast();
-            // SAFETY: the array's values are the size of a `T`, and are what the pipeline wrote.
-            unsafe { sys::array_value(bpf_cmd::BPF_MAP_LOOKUP_ELEM, self.as_fd(), index, value) }?;
-        }
-        Ok(values)
+        Ok(value)
     }
 
     /// Visits every bucket of the flow table.
     pub(super) fn each_flow(&self, visit: &mut dyn FnMut(u64, &Flow)) -> Result<()> {
         const BATCH: usize = 4096;
-        self.length_of::<Flow>()?;
+        ensure!(
+            self.0.info()?.value_size() as usize == size_of::<Flow>(),
+            "a map is not the flow table"
+        );
         let mut values: Vec<Flow> = std::iter::repeat_with(Flow::zeroed).take(BATCH).collect();
         let (mut keys, mut cursor) = (vec![0u64; BATCH], None);
         loop {

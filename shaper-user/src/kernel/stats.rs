@@ -69,7 +69,7 @@ struct Published {
 
 impl Published {
     fn open(map: impl Fn(&str) -> Result<Map>) -> Result<Self> {
-        let notice = Notice::decode(&map(name::SUMMARY)?.bytes()?);
+        let notice = Notice::decode(&map(name::SUMMARY)?.value()?);
         Ok(Self { notice, counters: map(name::COUNTERS)?, board: map(name::BOARD)? })
     }
 }
@@ -104,8 +104,8 @@ fn look(net: &mut Net, link: &Link, ids: &crate::net::Hooks<u32>) -> Result<(Loo
             complete,
         ));
     };
-    let counters = newest.counters.copy::<Counters>()?;
-    let (board, id) = (newest.board.copy::<Board>()?, newest.counters.id()?);
+    let counters = newest.counters.value::<Counters>()?;
+    let (board, id) = (newest.board.value::<Board>()?, newest.counters.id()?);
     let counted =
         summary.stats(&counters, &board[0], host::now(), |mark| gauges::last_reading(id, mark));
     if counted.rules.is_empty() && counted.trial_seconds_left.is_none() {

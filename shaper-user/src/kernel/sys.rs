@@ -50,17 +50,16 @@ pub fn freeze(map: BorrowedFd<'_>) -> io::Result<()> {
     unsafe { bpf(bpf_cmd::BPF_MAP_FREEZE, &mut attr) }.map(drop)
 }
 
-/// Reads or writes a value of an array.
+/// Reads or writes the first value of an array.
 ///
 /// # Safety
 /// `value` must point to as many bytes as a value of the map has.
-pub unsafe fn array_value(
+pub unsafe fn first_value(
     command: bpf_cmd,
     map: BorrowedFd<'_>,
-    key: u32,
     value: *const u8,
 ) -> io::Result<()> {
-    let mut attr = zeroed();
+    let (mut attr, key) = (zeroed(), 0u32);
     attr.__bindgen_anon_2.map_fd = raw(map);
     attr.__bindgen_anon_2.key = &raw const key as u64;
     attr.__bindgen_anon_2.__bindgen_anon_1.value = value as u64;

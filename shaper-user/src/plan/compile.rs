@@ -92,8 +92,8 @@ impl Compiler<'_> {
             let mut rule = plan::Rule { slot: member.seat.slot, ..plan::Rule::zeroed() };
             if let Some(limit) = &member.rule.limit {
                 rule = self.rule(*member, limit, index, way);
-                set.eager |= u64::from(is_eager(limit)) << bit;
             }
+            set.eager |= u64::from(rule.features & feature::EAGER != 0) << bit;
             if rule.features & feature::CONNECTIONS != 0 {
                 set.connections |= 1 << bit;
                 set.learning_end = set.learning_end.max(member.seat.learning_end);
@@ -101,6 +101,12 @@ impl Compiler<'_> {
             plan.features |= rule.features;
             plan.rules[first + bit] = rule;
             set.indexes[RuleSet::place(1 << bit) as usize] = (first + bit) as u8;
+        }
+        if set.count > plan::UNROLLED {
+            plan.features |= feature::MANY;
+        }
+        if set.count > 1 {
+            plan.features |= feature::SEVERAL;
         }
         // Rules that were made together learn together; the rest have finished.
         let is_new = |member: &Member| {
@@ -199,7 +205,7 @@ impl Compiler<'_> {
             // So that an unused bucket is cold after half the period.
             cooling: fixed_point(4.0 / (1.0 + cold_factor)),
             subscribers: subscribers.unwrap_or_default(),
-            padding: [0; 2],
+            padding: 0,
         }
     }
 }
@@ -242,6 +248,7 @@ fn features(limit: &Limit, machine: Machine) -> u32 {
         (feature::SPARSE, delays && limit.per != Per::Flow),
         (feature::REJECT, limit.over == Over::Reject),
         (feature::OBSERVE, limit.observe),
+        (feature::EAGER, is_eager(limit)),
         // A lease has one price, and a warming bucket has many.
         (feature::CACHED, coarse && machine.tick.is_some() && limit.warm_up.is_none()),
     ]

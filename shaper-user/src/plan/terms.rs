@@ -66,7 +66,9 @@ pub(super) fn terms(limit: &Limit, rate: Rate, burst: Option<Size>, machine: Mac
     // Each key of a fair rule leases from the total too.
     let holders =
         i64::from(machine.cpus) * if limit.fair.is_some() { 2 * cache::PAIRS as i64 } else { 1 };
-    let lease = (burst / i64::from(SLACK_PARTS) / holders) >> shift(amount.kind);
+    // A lease is stranded when its flow moves to another CPU, so it is no larger than is useful.
+    let useful = units(rate.over(2 * machine.tick.unwrap_or_default())).max(burst / 1000);
+    let lease = (useful.min(burst / i64::from(SLACK_PARTS)) / holders) >> shift(amount.kind);
 
     let warming = limit.warm_up.map_or(Ratio::default(), |warm_up| {
         let span = units(rate.over(warm_up.period)) as f64 * 2.0 / (1.0 + warm_up.cold_factor);

@@ -138,7 +138,7 @@ impl Store {
     /// What the CPUs' caches have counted for each key and not yet added to its bucket.
     fn cached(&self) -> HashMap<u64, [Tally; 2]> {
         let mut cached: HashMap<u64, [Tally; 2]> = HashMap::default();
-        for entry in self.locals.iter().flat_map(|local| &local.cache.entries).map(peek) {
+        for entry in self.locals.iter().flat_map(|local| local.cache.entries()).map(peek) {
             let (tally, passed) = entry.uncounted();
             if tally.packets != 0 {
                 let sum = &mut cached.entry(entry.key()).or_default()[usize::from(!passed)];

@@ -180,6 +180,7 @@ impl Store {
         let base = Plan {
             features,
             nonce,
+            cpus: self.machine.cpus,
             flows: self.table.capacity,
             table: self.table.number,
             filter_mask: Table::filter_bits(self.table.capacity) - 1,
