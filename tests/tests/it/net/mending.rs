@@ -166,7 +166,7 @@ fn a_table_larger_than_the_memory_allowed_leaves_the_old_rules() -> Result<()> {
     let outcome = outcome?;
     assert!(outcome.code.is_none() || outcome.stderr.contains("max-flows"), "{outcome:?}");
     assert_eq!(state(server)?, before);
-    assert_eq!(server.stats(IFACE)?.flow_table.map(|table| table.capacity), Some(262_144));
+    assert_eq!(server.stats(IFACE)?.flow_table.map(|table| table.capacity), Some(4096));
     passes_ten(&pair, SERVER)?;
     server.shaper(&format!("set --iface {IFACE} --max-flows 1000"))?;
     passes_ten(&pair, SERVER)

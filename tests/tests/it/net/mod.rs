@@ -47,7 +47,9 @@ impl Way {
 
     fn attach(self, host: &Host, interface: &str, rule: &str) -> Result<String> {
         let direction = format!("{self:?}").to_lowercase();
-        host.shaper(&format!("attach --iface {interface} --direction {direction} {rule}"))
+        // Under emulation, the default table takes seconds to make.
+        let flags = format!("--direction {direction} --max-flows 4096 {rule}");
+        host.shaper(&format!("attach --iface {interface} {flags}"))
     }
 
     /// A new pair with this rule on the way.

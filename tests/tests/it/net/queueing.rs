@@ -234,5 +234,5 @@ fn queued_packets_keep_their_times_through_changes() -> Result<()> {
 fn a_cold_queue_starts_slowly_and_warms_up() -> Result<()> {
     // At 20 a second and a cold factor of 3, the gaps shrink from 150 ms to 50 over 10 packets.
     let due = [0, 145, 280, 405, 520, 625, 720, 805, 880, 945, 1000, 1050, 1100];
-    leaves_at(Way::Egress, "--rate 20pps --warm-up 1s --queue 20packets", &[(0, 100); 13], &due)
+    leaves_at(Way::Egress, "--rate 20pps --warm-up 1s --queue 2s", &[(0, 100); 13], &due)
 }
