@@ -46,10 +46,25 @@ pub fn check() -> Result<()> {
 }
 
 pub fn check_version() -> Result<()> {
-    let version = KernelVersion::current().context("cannot tell the kernel's version")?;
+    require_supported(KernelVersion::current().context("cannot tell the kernel's version")?)
+}
+
+fn require_supported(version: KernelVersion) -> Result<()> {
     ensure!(
         version >= KernelVersion::new(6, 1, 0),
         "Linux {version} is too old: shaper needs 6.1 or later"
     );
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{KernelVersion, require_supported};
+
+    #[test]
+    fn an_old_kernel_is_named_with_the_one_that_is_needed() {
+        let refusal = require_supported(KernelVersion::new(5, 15, 9)).unwrap_err();
+        assert_eq!(refusal.to_string(), "Linux 5.15.9 is too old: shaper needs 6.1 or later");
+        assert!(require_supported(KernelVersion::new(6, 1, 0)).is_ok());
+    }
 }
