@@ -116,11 +116,6 @@ fn each_obstacle_gets_one_line_that_says_what_to_do() -> Result<()> {
         &["bit", "byte"],
     );
 
-    // Under this personality the kernel calls itself 2.6.
-    let mut on_old_kernel = server.command("setarch");
-    on_old_kernel.arg("--uname-2.6").arg(shaper_binary()).args(attach.split_whitespace());
-    assert_one_line(Outcome::of(&mut on_old_kernel)?, 1, &["2.6", "6.1"]);
-
     let stranger = Stranger::XdpPass.pin(server)?;
     server.run(&format!("ip link set {IFACE} xdp pinned {stranger}"))?;
     assert_one_line(server.try_shaper(&format!("{attach} --hook xdp"))?, 1, &["stranger", "tc"]);

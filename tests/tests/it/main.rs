@@ -26,4 +26,5 @@ mod replay;
 mod rules;
 mod serve;
 mod support;
+mod verifier;
 mod views;

@@ -38,8 +38,9 @@ pub const PROGRAMS: &[Need] = &[
 
 /// The binary of the tests that need root.
 const KERNEL_TESTS: &str = "it";
-/// The modules that the guests run too. They also run each test that the host skips.
-const IN_GUESTS: &[&str] = &["bucket::", "parsing::", "protected::", "attachment::"];
+/// The guests run the tests whose names start with these, and each test that the host skips.
+const IN_GUESTS: &[&str] =
+    &["bucket::", "parsing::", "protected::", "verifier::", "attachment::a_limit_outlasts"];
 /// These are marked as ignored for the release build that they take, not for the kernel.
 const SLOW: &str = "package::";
 
