@@ -15,7 +15,7 @@ use crate::{
     pace::{BYTE_SHIFT, PACKET_SHIFT},
     packet::Packet,
     plan::{Cost, RuleRef, SLOTS, feature},
-    state::{Local, Tally},
+    state::{Flow, Local, Tally},
 };
 
 pub const PAIRS: usize = 2048;
@@ -47,7 +47,7 @@ pub struct Entry {
 }
 
 #[inline(always)]
-fn name(rule: RuleRef<'_>, key: u64) -> u64 {
+pub fn name(rule: RuleRef<'_>, key: u64) -> u64 {
     key | u64::from(rule.has(feature::PACKETS))
 }
 
@@ -82,15 +82,12 @@ impl Cache {
 }
 
 impl Entry {
-    pub fn key(&self) -> u64 {
-        self.name & !1
-    }
-
-    /// What it has passed and dropped that its bucket has not yet counted.
     #[inline(always)]
-    pub fn uncounted(&self) -> (Tally, bool) {
+    pub fn unsettled(&self) -> Unsettled {
         let bytes = self.served & ((1 << BYTE_BITS) - 1);
-        (Tally { packets: self.served >> BYTE_BITS, bytes }, self.dry == NEVER_DRY)
+        let served = Tally { packets: self.served >> BYTE_BITS, bytes };
+        let Self { name, tokens, total, .. } = *self;
+        Unsettled { name, served, passed: self.dry == NEVER_DRY, tokens, also: total }
     }
 
     #[inline(always)]
@@ -171,10 +168,36 @@ pub fn claim(env: &impl Env, local: &mut Local, rule: RuleRef<'_>, key: u64, bus
 pub fn settle(env: &impl Env, local: &mut Local, name: u64, side: u64) -> Option<()> {
     let empty = Entry { name, stamp: local.stamp, dry: NEVER_DRY, ..Entry::zeroed() };
     let entry = core::mem::replace(at_mut(local.cache.pair(name, true), side), empty);
-    let flow = key::bucket(env, Some(entry.key()).filter(|&key| key != 0)?)?;
-    let (tally, passed) = entry.uncounted();
-    if passed { &flow.passed } else { &flow.dropped }.add(tally);
-    let shift = if entry.name & 1 == 0 { BYTE_SHIFT } else { PACKET_SHIFT };
-    decide::refund(env, flow, entry.total, u64::from(entry.tokens) << shift);
-    Some(())
+    entry.unsettled().settle(env)
+}
+
+/// What an entry or a voucher holds that belongs to its bucket.
+pub struct Unsettled {
+    pub name: u64,
+    pub served: Tally,
+    /// Whether it passed those packets, or dropped them.
+    pub passed: bool,
+    pub tokens: u32,
+    pub also: u16,
+}
+
+impl Unsettled {
+    #[inline(always)]
+    pub fn key(&self) -> u64 {
+        self.name & !1
+    }
+
+    #[inline(always)]
+    pub fn count(&self, flow: &Flow) {
+        if self.passed { &flow.passed } else { &flow.dropped }.add(self.served);
+    }
+
+    #[inline(always)]
+    pub fn settle(&self, env: &impl Env) -> Option<()> {
+        let flow = key::bucket(env, Some(self.key()).filter(|&key| key != 0)?)?;
+        self.count(flow);
+        let shift = if self.name & 1 == 0 { BYTE_SHIFT } else { PACKET_SHIFT };
+        decide::refund(env, flow, self.also, u64::from(self.tokens) << shift);
+        Some(())
+    }
 }

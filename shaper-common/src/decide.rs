@@ -11,7 +11,7 @@ use crate::{
     plan::{RuleRef, feature},
     queue::Waiting,
     state::{Flow, Local, Tally},
-    table, warm,
+    table, voucher, warm,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,7 +49,7 @@ impl Outcome {
 
     /// The refusal of a rule's main bucket.
     #[inline(always)]
-    fn over(rule: RuleRef<'_>) -> Self {
+    pub fn over(rule: RuleRef<'_>) -> Self {
         if rule.has(feature::CONNECTIONS) {
             Self::CONNECTIONS
         } else if rule.has(feature::WINDOW) {
@@ -75,6 +75,10 @@ pub struct Charge {
 
 /// A key is busy once it has had this many packets in about a tick.
 const BUSY: u64 = 3;
+/// In [`Flow::seen`]: it may have had packets since, through a voucher.
+pub const VOUCHED: u64 = 4;
+/// A key gets a voucher only if its packets come closer together than this.
+const ACTIVE: i64 = 2 * SECOND as i64;
 const CLOSE_TOGETHER: u64 = 1 << 22;
 /// No credit clock can go half way round in less than this.
 const LONG_IDLE: i64 = 600 * SECOND as i64;
@@ -102,6 +106,11 @@ pub fn decide(env: &impl Env, local: &mut Local, index: u64, mut key: u64) -> Op
     let rule = env.plan().rule(index);
     let cost = rule.cost(&local.packet);
     let mut now = local.now(env);
+    let vouching = rule.has(feature::VOUCHERS) && local.books != 0;
+    if vouching && let Some(outcome) = voucher::spend(env, local, rule, key, now) {
+        at_mut(&mut local.charges, index).units = u64::from(cost.whole) << rule.shift();
+        return Some(outcome);
+    }
     if rule.has(feature::YIELDS) {
         env.call(Step::Steer, local, index, 0);
     }
@@ -121,23 +130,36 @@ pub fn decide(env: &impl Env, local: &mut Local, index: u64, mut key: u64) -> Op
         None => return Some(Outcome::UNTRACKED),
     };
 
-    let mut cached = false;
     let seen = flow.seen.get();
     let streak = if seen ^ now < CLOSE_TOGETHER { seen & BUSY } else { 0 };
-    flow.seen.set(now & !BUSY | (streak + 1).min(BUSY));
     let idle = now.wrapping_sub(seen) as i64;
+    let cached = rule.has(feature::CACHED) && cache::claim(env, local, rule, key, streak == BUSY);
+    // A key that may be about to prove busy is left to do so.
+    let wanted = !cached && (streak == 0 || streak == BUSY) && idle < ACTIVE;
+    let voucher = if vouching {
+        voucher::claim(env, local, cache::name(rule, key), wanted, now)
+    } else {
+        None
+    };
+    let voucher = voucher.filter(|voucher| {
+        wanted || {
+            voucher.release();
+            false
+        }
+    });
+    let marks = (streak + 1).min(BUSY) | if voucher.is_some() { VOUCHED } else { 0 };
+    flow.seen.set(now & !(BUSY | VOUCHED) | marks);
     if terms.is(Terms::PRECISE) {
         now = env.clock();
-    } else if rule.has(feature::CACHED) {
-        cached = cache::claim(env, local, rule, key, streak == BUSY);
     }
 
+    let lease = if cached { terms.lease } else { voucher.map_or(0, |_| terms.voucher as u32) };
     let shift = rule.shift();
     let demand = Demand {
         need: i64::from(cost.first) << shift,
         cost: i64::from(cost.whole) << shift,
         queue: if rule.has(feature::DELAY) { terms.queue } else { 0 },
-        lease: if cached { i64::from(terms.lease) << shift } else { 0 },
+        lease: i64::from(lease) << shift,
     };
     at_mut(&mut local.charges, index).units = 0;
     let verdict = if terms.is(Terms::CLOSED) {
@@ -152,18 +174,27 @@ pub fn decide(env: &impl Env, local: &mut Local, index: u64, mut key: u64) -> Op
     match verdict {
         Ok(lease) => {
             flow.passed.add(tally);
+            let (tokens, free) = ((lease >> shift) as u32, terms.is(Terms::OPEN));
             if cached {
-                let source = if terms.is(Terms::OPEN) { NOWHERE } else { also(rule) };
-                cache::claimed(local, rule, key).lease((lease >> shift) as u32, source);
-                // A lease is whole bytes or packets.
-                refund(env, flow, also(rule), lease as u64 & ((1 << shift) - 1));
+                cache::claimed(local, rule, key)
+                    .lease(tokens, if free { NOWHERE } else { also(rule) });
+            } else if let Some(voucher) = voucher {
+                voucher.lease(env, now, tokens.into(), free);
             }
+            // A lease is whole bytes or packets.
+            refund(env, flow, also(rule), lease as u64 & ((1 << shift) - 1));
             Some(Outcome::PASS)
         }
         Err((outcome, level)) => {
             flow.dropped.add(tally);
-            if cached {
+            // Tokens stay good as time passes, but a short bucket is not dry for a whole tick.
+            let lasts = !terms.is(Terms::PRECISE);
+            if cached && lasts {
                 cache::claimed(local, rule, key).refuse((level.max(0) >> shift) as u32, outcome);
+            } else if let Some(voucher) = voucher {
+                let short = (demand.need.min(terms.burst) - level) as u64;
+                let time = if terms.is(Terms::CLOSED) { u64::MAX } else { terms.gap.of(short) };
+                voucher.refuse(env, now, if lasts { time } else { 0 }, cost.first);
             }
             Some(outcome)
         }
@@ -341,7 +372,7 @@ fn ready<'a>(rule: RuleRef<'_>, flow: &'a Flow, pace: &Pace, now: u64) -> Bucket
 }
 
 /// Stands for [`also`] in a lease that was taken from no bucket.
-const NOWHERE: u16 = u16::MAX;
+pub const NOWHERE: u16 = u16::MAX;
 
 /// One more than the index of the total that a fair rule also charges, or 0.
 #[inline(always)]
@@ -391,7 +422,7 @@ pub fn open(env: &impl Env, local: &mut Local, index: u64) -> Option<()> {
     } else {
         find(env, local, rule, index, key)?
     };
-    flow.seen.replace(0, now & !BUSY);
+    flow.seen.replace(0, now & !(BUSY | VOUCHED));
     ready(rule, flow, pace_of(env, rule, key)?, now);
     Some(())
 }

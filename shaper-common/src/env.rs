@@ -9,7 +9,7 @@ use crate::{
     queue,
     state::{Board, Fixed, Flow, Local, Shared},
     table::{self, Owner},
-    yielding,
+    voucher, yielding,
 };
 
 pub trait Env: Sized {
@@ -28,6 +28,7 @@ pub trait Env: Sized {
     fn insert(&self, key: u64, flow: &Flow) -> bool;
     fn remove(&self, key: u64);
     fn owner(&self, index: u32) -> Option<&Owner>;
+    fn vouchers(&self, index: u32) -> Option<&voucher::Book>;
     fn filter(&self, index: u32) -> Option<&Word>;
 
     /// Nanoseconds on the monotonic clock.
@@ -43,12 +44,14 @@ pub trait Env: Sized {
 /// which the verifier checks once however many paths lead to it.
 #[derive(Clone, Copy)]
 pub enum Step {
+    Survey,
     Protect,
     Connection,
     Subscriber,
     Decide,
     Admit,
     Settle,
+    Redeem,
     Undo,
     Open,
     Steer,
@@ -62,12 +65,17 @@ impl Step {
     pub fn perform(self, env: &impl Env, local: &mut Local, a: u64, b: u64) -> u64 {
         let done = |result: Option<()>| result.is_some().into();
         match self {
+            Self::Survey => {
+                local.survey(env);
+                0
+            }
             Self::Protect => control::admits(env, local, a).into(),
             Self::Connection => connection::classify(env, local).unwrap_or(0),
             Self::Subscriber => matching::subscriber(env, local, a).unwrap_or(0),
             Self::Decide => decide::decide(env, local, a, b).unwrap_or(decide::Outcome::PASS).0,
             Self::Admit => done(table::admit(env, local, a, b)),
             Self::Settle => done(cache::settle(env, local, a, b)),
+            Self::Redeem => done(voucher::redeem(env, a, b)),
             Self::Undo => done(decide::undo(env, local, a)),
             Self::Open => done(decide::open(env, local, a)),
             Self::Steer => done(yielding::steer(env, local, a)),

@@ -30,6 +30,7 @@ pub mod queue;
 pub mod reply;
 pub mod state;
 pub mod table;
+pub mod voucher;
 pub mod warm;
 pub mod yielding;
 

@@ -69,6 +69,8 @@ pub struct Terms {
     pub serial: u16,
     /// The level of a new bucket; negative if its queue starts filled.
     pub initial: i64,
+    /// The most that a voucher may take ahead.
+    pub voucher: u64,
     /// Nanoseconds a unit.
     pub gap: Ratio,
     /// Heat a unit; see [`crate::warm`].

@@ -86,7 +86,12 @@ fn plain_transport<E: Env>(
 /// Parses any frame, and returns its class of control traffic.
 #[inline(always)]
 pub fn thorough<E: Env>(env: &E, frame: &impl Frame<E>, packet: &mut Packet) -> Option<Class> {
-    *packet = Packet { vlan: frame.stripped_vlan(), ..Packet::default() };
+    // Field by field: BPF would clear the whole of it one byte at a time.
+    let tuple = &mut packet.tuple;
+    (tuple.src[0], tuple.dst[0], tuple.ports, tuple.proto, tuple.family) =
+        (0, 0, 0, 0, family::NONE);
+    (packet.transport, packet.opening, packet.tunnelled) = (0, opening::NO, 0);
+    packet.vlan = frame.stripped_vlan();
     let kind = unwrap(frame, packet)?;
     let network = usize::from(packet.network);
     let fragment = if kind == IPV4 {

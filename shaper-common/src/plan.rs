@@ -42,6 +42,8 @@ pub mod feature {
     pub const CACHED: u32 = 1 << 16;
     /// It matters when its buckets are made.
     pub const EAGER: u32 = 1 << 17;
+    /// In a large table, its other keys go through vouchers.
+    pub const VOUCHERS: u32 = 1 << 18;
 
     // The rest are of a whole plan.
     /// There are more rules than [`super::UNROLLED`].
@@ -78,7 +80,10 @@ pub struct Plan {
     /// When the second set of rules takes over from the first.
     pub trial_end: u64,
     pub cpus: u32,
-    pub padding: u32,
+    pub generation: u32,
+    pub subscribers: u32,
+    /// Covers the index of every lookup word.
+    pub lookup_mask: u32,
     pub seeds: [u64; 10],
     pub sets: [RuleSet; 2],
     pub rules: [Rule; SLOTS],

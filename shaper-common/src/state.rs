@@ -5,7 +5,7 @@ use bytemuck::{Pod, Zeroable};
 use crate::{
     cache::Cache,
     decide::Charge,
-    env::Env,
+    env::{Env, Step},
     events::Ring,
     fair::Share,
     machine::Word,
@@ -13,6 +13,7 @@ use crate::{
     plan::{MAX_RULES, SLOTS},
     queue::Waiting,
     reply::Reply,
+    voucher,
     yielding::{Meter, Unsent},
 };
 
@@ -209,10 +210,12 @@ pub struct Local {
     pub packet: Packet,
     /// This packet's tick, with the plan's nonce.
     pub stamp: u32,
-    /// The tick in which `time` and `flooded` were read.
+    /// The tick in which `time`, `flooded` and `books` were read.
     read_at: u32,
     time: u64,
     pub flooded: u32,
+    /// The mask of the books of vouchers that are in use.
+    pub books: u32,
     /// When the ingress packet in hand is to leave the ifb device; 0 if it does not go there.
     pub departure: u64,
     pub random: u64,
@@ -231,9 +234,20 @@ impl Local {
     #[inline(always)]
     pub fn now(&mut self, env: &impl Env) -> u64 {
         if self.read_at != self.stamp {
-            (self.read_at, self.time) = (self.stamp, env.clock());
-            self.flooded = env.board().table.is_flooded(self.time).into();
+            env.call(Step::Survey, self, 0, 0);
         }
         self.time
+    }
+
+    /// Reads what changes slowly, once a tick.
+    #[inline(always)]
+    pub fn survey(&mut self, env: &impl Env) {
+        let (plan, load) = (env.plan(), &env.board().table);
+        (self.read_at, self.time) = (self.stamp, env.clock());
+        self.flooded = load.is_flooded(self.time).into();
+        // In a flood most packets have no bucket, and so no voucher to look for.
+        let keys =
+            if self.flooded == 0 { load.keys(plan.table) + u64::from(plan.subscribers) } else { 0 };
+        self.books = voucher::mask(keys, voucher::books(plan.flows));
     }
 }

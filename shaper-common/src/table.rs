@@ -9,11 +9,12 @@
 use bytemuck::Zeroable;
 
 use crate::{
-    MILLISECOND, SECOND,
+    MILLISECOND, SECOND, decide,
     env::{Env, Step},
     machine::{Word, at, steps},
     packet::Tuple,
     state::{Flow, Local},
+    voucher,
 };
 
 /// Each new key adds this to a debt that time pays off: 100,000 keys a second.
@@ -47,6 +48,7 @@ impl Load {
         self.arrivals.get() > now + FLOOD
     }
 
+    #[inline(always)]
     pub fn keys(&self, table: u32) -> u64 {
         let keys = self.keys.get();
         if keys >> 32 == table.into() { keys & u64::from(u32::MAX) } else { 0 }
@@ -203,7 +205,8 @@ fn vacate<'a>(env: &'a impl Env, load: &Load, now: u64) -> Option<&'a Owner> {
 fn spare(owner: &Owner, flow: &Flow, now: u64, attempt: u32) -> bool {
     // A bucket that has never been seen is about to meet its first packet.
     let (hold, seen) = (owner.hold.get(), flow.seen.get());
-    let idle = if seen == 0 { 0 } else { now.saturating_sub(seen) };
+    let unseen = if seen & decide::VOUCHED == 0 { 0 } else { voucher::LIFETIME };
+    let idle = if seen == 0 { 0 } else { now.saturating_sub(seen + unseen) };
     if idle >= u64::from(hold >> 1) * SECOND {
         return true;
     }

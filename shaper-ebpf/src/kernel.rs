@@ -17,6 +17,7 @@ use shaper_common::{
     plan::{Plan, feature},
     state::{Board, Counters, Fixed, Flow, Local, Shared},
     table::Owner,
+    voucher::Book,
 };
 
 /// The loader makes each map, at the size that the rules need, and binds it here by name.
@@ -38,6 +39,7 @@ arrays! {
     SUBSCRIBERS: Fixed = "shaper_subs";
     CONNECTIONS: Group = "shaper_conns";
     OWNERS: Owner = "shaper_owners";
+    VOUCHERS: Book = "shaper_vouchers";
     FILTER: Word = "shaper_filter";
 }
 
@@ -122,6 +124,8 @@ global_functions! {
     Subscriber => shaper_subscriber,
     Decide => shaper_decide,
     Admit => shaper_admit,
+    Survey => shaper_survey,
+    Redeem => shaper_redeem,
     Settle => shaper_settle,
     Undo => shaper_undo,
     Open => shaper_open,
@@ -152,7 +156,9 @@ impl Env for Kernel {
 
     #[inline(always)]
     fn lookup(&self, index: u32) -> Option<u64> {
-        LOOKUP.get(index).copied()
+        let index = opaque(index.into()) & u64::from(self.plan().lookup_mask);
+        // SAFETY: the mask is one less than the number of words.
+        Some(unsafe { *direct!(LOOKUP: u64).add(index as usize) })
     }
 
     #[inline(always)]
@@ -190,6 +196,11 @@ impl Env for Kernel {
     #[inline(always)]
     fn owner(&self, index: u32) -> Option<&Owner> {
         OWNERS.get(index)
+    }
+
+    #[inline(always)]
+    fn vouchers(&self, index: u32) -> Option<&Book> {
+        VOUCHERS.get(index)
     }
 
     #[inline(always)]

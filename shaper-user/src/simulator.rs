@@ -17,6 +17,7 @@ use shaper_common::{
     reply,
     state::{self, Board, Counters, Fixed, Local, Shared},
     table::Owner,
+    voucher::Book,
 };
 
 pub use crate::plan::Way;
@@ -197,6 +198,10 @@ impl Env for Process<'_> {
 
     fn owner(&self, index: u32) -> Option<&Owner> {
         self.store.table.owners.get(index as usize)
+    }
+
+    fn vouchers(&self, index: u32) -> Option<&Book> {
+        self.store.table.vouchers.get(index as usize)
     }
 
     fn filter(&self, index: u32) -> Option<&Word> {

@@ -170,6 +170,7 @@ impl Live {
                 capacity: placing.table.0,
                 number: placing.table.1,
                 owners: Region::of(maps.get(name::OWNERS)?, true)?,
+                vouchers: Region::of(maps.get(name::VOUCHERS)?, true)?,
                 filter: Region::of(maps.get(name::FILTER)?, true)?,
                 flows: Some(maps.get(name::FLOWS)?),
             },

@@ -9,7 +9,7 @@ use std::{
     os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
 };
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use aya_obj::{
     Object,
     btf::BtfFeatures,
@@ -32,6 +32,8 @@ use crate::{
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../ebpf/shaper.o");
 
 const LOAD_IMMEDIATE_64: u8 = 0x18;
+/// The verifier allows no direct access past 512 MiB.
+const MOST_LOOKUP_WORDS: usize = 1 << 25;
 const LOG_RING: usize = 1 << 17;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -74,8 +76,13 @@ impl Loader {
 
     /// The map of a generation's lookup words, which all its programs share.
     pub fn lookup(words: &[u64]) -> Result<Region<u64>> {
-        let mut region = Region::new(Backing::Kernel, name::LOOKUP, words.len())?;
-        region.copy_from_slice(words);
+        ensure!(
+            words.len() <= MOST_LOOKUP_WORDS,
+            "the rules have too many addresses in all: their tables would take over 256 MiB"
+        );
+        let mut region =
+            Region::new(Backing::Kernel, name::LOOKUP, words.len().next_power_of_two())?;
+        region[..words.len()].copy_from_slice(words);
         Ok(region)
     }
 
@@ -116,7 +123,13 @@ impl Loader {
         let key =
             object.programs.get(entry.name()).context("the object lacks a program")?.function_key();
         let function = object.functions.get_mut(&key).context("the object lacks a function")?;
-        let direct = [store.shared.fd(), store.board.fd(), store.locals.fd(), store.counters.fd()];
+        let direct = [
+            store.shared.fd(),
+            store.board.fd(),
+            store.locals.fd(),
+            store.counters.fd(),
+            lookup.fd(),
+        ];
         let direct = Vec::from_iter(direct.into_iter().flatten().chain([plan_map.as_fd()]));
         point_at_values(&mut function.instructions, &direct);
         let fd = plan_map.as_fd().as_raw_fd();
@@ -182,6 +195,7 @@ impl Store {
             name::SUBSCRIBERS => self.subscribers.map(),
             name::CONNECTIONS => self.connections.map(),
             name::OWNERS => self.table.owners.map(),
+            name::VOUCHERS => self.table.vouchers.map(),
             name::FILTER => self.table.filter.map(),
             name::FLOWS => self.table.flows.as_ref(),
             _ => None,

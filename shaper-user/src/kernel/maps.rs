@@ -29,6 +29,7 @@ pub mod name {
     pub const SUBSCRIBERS: &str = "shaper_subs";
     pub const CONNECTIONS: &str = "shaper_conns";
     pub const OWNERS: &str = "shaper_owners";
+    pub const VOUCHERS: &str = "shaper_vouchers";
     pub const FILTER: &str = "shaper_filter";
     pub const FLOWS: &str = "shaper_flows";
     pub const RECORD: &str = "shaper_record";
@@ -61,8 +62,9 @@ impl Map {
 
     /// An array that can be mapped into memory.
     pub fn array<T>(name: &str, length: usize) -> Result<Self> {
-        // Programs reach these two with no lookup, so all their elements are one value.
-        let together = if [name::LOCALS, name::COUNTERS].contains(&name) { length } else { 1 };
+        // Programs reach these with no lookup, so all their elements are one value.
+        let together =
+            if [name::LOCALS, name::COUNTERS, name::LOOKUP].contains(&name) { length } else { 1 };
         let sizes = [4, together * size_of::<T>()];
         Self::create(
             name,

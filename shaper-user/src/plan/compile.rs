@@ -42,7 +42,7 @@ struct Compiler<'a> {
 /// `base` has what does not come from the rules.
 pub fn compile(generation: &Generation, machine: Machine, base: &Plan) -> Compiled {
     let mut compiler = Compiler { generation, machine, lookup: Lookup::default() };
-    let plans = Way::ALL.map(|way| {
+    let mut plans = Way::ALL.map(|way| {
         let mut plan = Box::new(Plan { way: way as u32, seeds: generation.seeds, ..*base });
         if let Some(end) = generation.trial_end {
             (plan.features, plan.trial_end) = (plan.features | feature::TRIAL, end);
@@ -56,6 +56,9 @@ pub fn compile(generation: &Generation, machine: Machine, base: &Plan) -> Compil
         plan.index_mask = rules.next_power_of_two() - 1;
         plan
     });
+    for plan in &mut plans {
+        plan.lookup_mask = compiler.lookup.words.len().next_power_of_two() as u32 - 1;
+    }
     Compiled { plans, lookup: compiler.lookup.words }
 }
 
@@ -227,9 +230,10 @@ fn features(limit: &Limit, machine: Machine) -> u32 {
     let (kind, keyed) = (limit.kind(), keyed_by(limit).is_some());
     let delays = matches!(limit.over, Over::Delay { .. });
     let peak = terms::peak_terms(limit, machine).is_some();
-    let is_coarse =
-        |rate| !terms::terms(limit, rate, None, machine).is(shaper_common::pace::Terms::PRECISE);
-    let coarse = limit.table.is_some() || terms::rates(limit).into_iter().any(is_coarse);
+    // A lease has one price and no departure time.
+    let cached = machine.tick.is_some() && limit.warm_up.is_none() && !delays && !peak;
+    // A voucher lasts too long for a rate that moves, and takes from one bucket only.
+    let steady = limit.follow.is_none() && limit.fair.is_none() && !limit.window;
     let source = limit.follow.as_ref().map(|follow| &follow.source);
     [
         (feature::KEYED, keyed),
@@ -249,8 +253,8 @@ fn features(limit: &Limit, machine: Machine) -> u32 {
         (feature::REJECT, limit.over == Over::Reject),
         (feature::OBSERVE, limit.observe),
         (feature::EAGER, is_eager(limit)),
-        // A lease has one price, and a warming bucket has many.
-        (feature::CACHED, coarse && machine.tick.is_some() && limit.warm_up.is_none()),
+        (feature::CACHED, cached),
+        (feature::VOUCHERS, cached && keyed && steady),
     ]
     .into_iter()
     .filter_map(|(feature, used)| used.then_some(feature))

@@ -6,7 +6,7 @@ use shaper_common::{
     SECOND, cache,
     pace::{BYTE_SHIFT, PACKET_SHIFT, Ratio, Terms},
     table::LEAST_HOLD,
-    warm,
+    voucher, warm,
 };
 
 use super::Machine;
@@ -15,7 +15,8 @@ use crate::{
     rules::{Amount, Kind, Limit, Over, Per, Rate, Size},
 };
 
-/// The cheap clock and the leases may each be wrong by one part in this many of the burst.
+/// The cheap clock may be wrong by one part in this many of the burst. Leases and vouchers share
+/// another.
 const SLACK_PARTS: u32 = 20;
 const LONGEST_LEASE: i64 = 1 << 30;
 
@@ -45,7 +46,12 @@ pub(super) fn per_second(rate: Rate) -> Option<f64> {
 pub(super) fn terms(limit: &Limit, rate: Rate, burst: Option<Size>, machine: Machine) -> Terms {
     let (amount, period) = match rate {
         Rate::Unlimited => {
-            return Terms { flags: Terms::OPEN, lease: LONGEST_LEASE as u32, ..Terms::default() };
+            return Terms {
+                flags: Terms::OPEN,
+                lease: LONGEST_LEASE as u32,
+                voucher: voucher::MOST,
+                ..Terms::default()
+            };
         }
         _ if rate.is_zero() => return Terms { flags: Terms::CLOSED, ..Terms::default() },
         Rate::Limited { amount, period } => (amount, period),
@@ -66,9 +72,10 @@ pub(super) fn terms(limit: &Limit, rate: Rate, burst: Option<Size>, machine: Mac
     // Each key of a fair rule leases from the total too.
     let holders =
         i64::from(machine.cpus) * if limit.fair.is_some() { 2 * cache::PAIRS as i64 } else { 1 };
+    let ahead = burst / i64::from(2 * SLACK_PARTS);
     // A lease is stranded when its flow moves to another CPU, so it is no larger than is useful.
     let useful = units(rate.over(2 * machine.tick.unwrap_or_default())).max(burst / 1000);
-    let lease = (useful.min(burst / i64::from(SLACK_PARTS)) / holders) >> shift(amount.kind);
+    let lease = (useful.min(ahead) / holders) >> shift(amount.kind);
 
     let warming = limit.warm_up.map_or(Ratio::default(), |warm_up| {
         let span = units(rate.over(warm_up.period)) as f64 * 2.0 / (1.0 + warm_up.cold_factor);
@@ -83,6 +90,7 @@ pub(super) fn terms(limit: &Limit, rate: Rate, burst: Option<Size>, machine: Mac
         flags: if coarse { 0 } else { Terms::PRECISE },
         serial: foldhash::quality::FixedState::default().hash_one((rate, queue, delays)) as u16,
         initial: if backlog > 0 { -backlog.min(queue) } else { initial },
+        voucher: ((ahead >> shift(amount.kind)) as u64).min(voucher::MOST),
         gap: Ratio::new(time, earned),
         warming,
     }

@@ -9,6 +9,7 @@ use shaper_common::{
     SECOND, key,
     packet::{Tuple, UNKNOWN_PROTO, family, portage},
     state::{self, Tally},
+    voucher::Voucher,
 };
 
 use super::{Store, peek};
@@ -135,15 +136,18 @@ impl Store {
             .collect())
     }
 
-    /// What the CPUs' caches have counted for each key and not yet added to its bucket.
+    /// What caches and vouchers have counted for each key and not yet added to its bucket.
     fn cached(&self) -> HashMap<u64, [Tally; 2]> {
         let mut cached: HashMap<u64, [Tally; 2]> = HashMap::default();
-        for entry in self.locals.iter().flat_map(|local| local.cache.entries()).map(peek) {
-            let (tally, passed) = entry.uncounted();
-            if tally.packets != 0 {
-                let sum = &mut cached.entry(entry.key()).or_default()[usize::from(!passed)];
-                *sum = sum.plus(tally);
-            }
+        let entries = self
+            .locals
+            .iter()
+            .flat_map(|local| local.cache.entries())
+            .map(|entry| peek(entry).unsettled());
+        let vouchers = self.table.vouchers.iter().flatten().map(Voucher::unsettled);
+        for held in entries.chain(vouchers).filter(|held| held.served.packets != 0) {
+            let sum = &mut cached.entry(held.key()).or_default()[usize::from(!held.passed)];
+            *sum = sum.plus(held.served);
         }
         cached
     }

@@ -15,6 +15,7 @@ use shaper_common::{
     plan::{Plan, feature},
     state::{Board, Counters, Fixed, Flow, Local, Shared},
     table::{Owner, filter_words},
+    voucher::{self, Book, Voucher},
 };
 
 pub use self::{
@@ -54,6 +55,7 @@ pub struct Table {
     /// The number of the generation that made it.
     pub number: u32,
     pub owners: Region<Owner>,
+    pub vouchers: Region<Book>,
     pub filter: Region<Word>,
     /// The hash map; a replay keeps its own.
     pub flows: Option<Map>,
@@ -69,6 +71,7 @@ impl Table {
                 number,
                 flows: (backing == Backing::Kernel).then(hash).transpose()?,
                 owners: Region::new(backing, name::OWNERS, capacity as usize)?,
+                vouchers: Region::new(backing, name::VOUCHERS, voucher::books(capacity) as usize)?,
                 filter: Region::new(backing, name::FILTER, words as usize)?,
             })
         };
@@ -181,6 +184,8 @@ impl Store {
             features,
             nonce,
             cpus: self.machine.cpus,
+            generation: self.generation.number,
+            subscribers: self.generation.subscriber_places() as u32,
             flows: self.table.capacity,
             table: self.table.number,
             filter_mask: Table::filter_bits(self.table.capacity) - 1,
@@ -228,9 +233,17 @@ impl Store {
             to.dropped.add(from.dropped.get().plus(dropped.negated()));
         }
         let tags = self.generation.table_tags();
-        if self.table.owners.as_ptr() == old.table.owners.as_ptr()
-            && !old.generation.table_tags().is_subset(&tags)
-        {
+        if self.table.number != old.table.number {
+            // Subscribers outlast a table, and so must what its vouchers have counted for them.
+            for held in old.table.vouchers.iter().flatten().map(Voucher::unsettled) {
+                let bucket = self.subscribers.get(key::index(held.key()) as usize);
+                if let Some(Fixed { flow, .. }) =
+                    bucket.filter(|bucket| bucket.key.get() == held.key())
+                {
+                    held.count(flow);
+                }
+            }
+        } else if !old.generation.table_tags().is_subset(&tags) {
             // The keys of rules that are gone can be evicted at once.
             let orphans = self.table.owners.iter().filter(|owner| !tags.contains(&owner.tag.get()));
             orphans.for_each(|owner| owner.hold.set(0));

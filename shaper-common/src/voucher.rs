@@ -1,0 +1,213 @@
+//! A compact table in front of a large flow table.
+//!
+//! With more keys than the CPUs' caches hold, finding a bucket in the hash map takes two trips to
+//! memory. A voucher takes one at most, and usually none: it is 16 bytes, and only as much of the
+//! table is used as there are keys for. Like an entry of [`crate::cache`], it holds tokens taken
+//! ahead of time or the fact that the bucket is dry, and counts the packets that it serves. Unlike
+//! one, it is shared by all CPUs and lasts for seconds.
+
+use bytemuck::Zeroable;
+
+use crate::{
+    cache::{self, Unsettled},
+    decide::{NOWHERE, Outcome},
+    env::{Env, Step},
+    key,
+    machine::{Word, opaque},
+    packet::Packet,
+    plan::{Cost, RuleRef},
+    state::{Local, Tally},
+};
+
+/// Time is kept in steps of about 17 ms.
+const TIME_SHIFT: u32 = 24;
+const STEPS: u64 = 240;
+pub const LIFETIME: u64 = STEPS << TIME_SHIFT;
+/// The most tokens that one holds.
+pub const MOST: u64 = 0xffff;
+/// With fewer keys, the CPUs' caches do better alone.
+const FEWEST_KEYS: u64 = 2 * cache::PAIRS as u64;
+
+// A state is, from the top: when it expires (24 bits), its mode (2), and the packets (6) and bytes
+// (16) that it has served. Last come its tokens, or the lowest cost that it refuses (16).
+const EXPIRY_SHIFT: u32 = 40;
+const MODE: u64 = 3 << 38;
+const LEASE: u64 = 0;
+const FREE: u64 = 1 << 38;
+const DRY: u64 = 2 << 38;
+/// A CPU is renewing it.
+const CLAIMED: u64 = MODE;
+const PACKETS_SHIFT: u32 = 32;
+const PACKETS: u64 = 0x3f;
+const BYTES_SHIFT: u32 = 16;
+
+#[repr(C)]
+#[derive(Zeroable)]
+pub struct Voucher {
+    /// As in the cache.
+    name: Word,
+    state: Word,
+}
+
+/// The places that a key may have: one cache line.
+pub type Book = [Voucher; 4];
+
+/// The number of books for a table of this many keys.
+#[inline(always)]
+pub fn books(keys: u32) -> u32 {
+    covering(keys.saturating_sub(1) / 4) + 1
+}
+
+/// The least mask that is not below a number.
+#[inline(always)]
+fn covering(number: u32) -> u32 {
+    let spread = |mask: u32, shift: u32| mask | mask >> shift;
+    spread(spread(spread(spread(spread(number, 1), 2), 4), 8), 16)
+}
+
+/// The mask of the books in use, which have two places for each key; 0 if none are.
+#[inline(always)]
+pub fn mask(keys: u64, all_books: u32) -> u32 {
+    if keys < FEWEST_KEYS { 0 } else { covering(keys as u32 / 2) & (all_books - 1) }
+}
+
+/// Each generation jumps the clock ahead, so that the vouchers of the last have expired.
+#[inline(always)]
+fn step(env: &impl Env, time: u64) -> u64 {
+    (time >> TIME_SHIFT) + (u64::from(env.plan().generation) << 10)
+}
+
+#[inline(always)]
+fn is_current(state: u64, step: u64) -> bool {
+    // A step of leeway, for a CPU whose clock is behind that of the one that issued it.
+    (state >> EXPIRY_SHIFT).wrapping_sub(step + 1) & (u64::MAX >> EXPIRY_SHIFT) <= STEPS
+}
+
+#[inline(always)]
+fn book<'a>(env: &'a impl Env, local: &Local, key: u64) -> Option<&'a Book> {
+    env.vouchers(key::index(key) & local.books)
+}
+
+/// The voucher with this name, or else any. There is no branch, as each place is as likely.
+#[inline(always)]
+fn nearest(book: &Book, name: u64) -> &Voucher {
+    let is_here = |place: usize| {
+        let difference = book[place].name.get() ^ name;
+        !opaque(difference | difference.wrapping_neg()) >> 63
+    };
+    crate::machine::at(book, is_here(1) | (is_here(2) * 2) | (is_here(3) * 3))
+}
+
+#[inline(always)]
+fn unsettled(name: u64, state: u64) -> Unsettled {
+    let (mode, tokens) = (state & MODE, (state & MOST) as u32);
+    Unsettled {
+        name,
+        served: Tally {
+            packets: state >> PACKETS_SHIFT & PACKETS,
+            bytes: state >> BYTES_SHIFT & MOST,
+        },
+        passed: mode != DRY,
+        tokens,
+        also: if mode == LEASE { 0 } else { NOWHERE },
+    }
+}
+
+impl Voucher {
+    /// What it holds that belongs to its bucket.
+    pub fn unsettled(&self) -> Unsettled {
+        unsettled(self.name.get(), self.state.get())
+    }
+
+    /// Issues a claimed voucher with tokens, which are `free` if no bucket gave them.
+    #[inline(always)]
+    pub fn lease(&self, env: &impl Env, now: u64, tokens: u64, free: bool) {
+        self.issue(env, now + LIFETIME, tokens | if free { FREE } else { LEASE });
+    }
+
+    /// Issues a claimed voucher that refuses this cost and more for a time.
+    #[inline(always)]
+    pub fn refuse(&self, env: &impl Env, now: u64, time: u64, cost: u32) {
+        if u64::from(cost) <= MOST && time != 0 {
+            self.issue(env, now + time.min(LIFETIME), DRY | u64::from(cost));
+        } else {
+            self.release();
+        }
+    }
+
+    /// Leaves a claimed voucher empty.
+    #[inline(always)]
+    pub fn release(&self) {
+        self.state.replace(CLAIMED, 0);
+    }
+
+    #[inline(always)]
+    fn issue(&self, env: &impl Env, until: u64, content: u64) {
+        self.state.replace(CLAIMED, step(env, until) << EXPIRY_SHIFT | content);
+    }
+}
+
+/// The state after the packet, and whether it passes; `None` if the voucher cannot say.
+#[inline(always)]
+fn serve(state: u64, packet: &Packet, cost: Cost) -> Option<(u64, bool)> {
+    let (tally, held) = (Tally::of(packet), unsettled(0, state));
+    let total = held.served.plus(tally);
+    (total.packets <= PACKETS && total.bytes <= MOST).then_some(())?;
+    let counted = state + (tally.packets << PACKETS_SHIFT | tally.bytes << BYTES_SHIFT);
+    if held.passed {
+        (cost.whole <= held.tokens).then(|| (counted - u64::from(cost.whole), true))
+    } else {
+        (cost.first >= held.tokens).then_some((counted, false))
+    }
+}
+
+/// The verdict, if the key has a voucher that gives it.
+#[inline(always)]
+pub fn spend(
+    env: &impl Env,
+    local: &Local,
+    rule: RuleRef<'_>,
+    key: u64,
+    now: u64,
+) -> Option<Outcome> {
+    let name = cache::name(rule, key);
+    let voucher = nearest(book(env, local, key)?, name);
+    let state = voucher.state.get();
+    (voucher.name.get() == name && is_current(state, step(env, now))).then_some(())?;
+    let (next, passes) = serve(state, &local.packet, rule.cost(&local.packet))?;
+    voucher
+        .state
+        .replace(state, next)
+        .then(|| if passes { Outcome::PASS } else { Outcome::over(rule) })
+}
+
+/// Takes the key's own voucher, or for an `active` key one that has expired, and gives what it held
+/// back to its bucket. The caller must issue or release it.
+#[inline(always)]
+pub fn claim<'a>(
+    env: &'a impl Env,
+    local: &mut Local,
+    name: u64,
+    active: bool,
+    now: u64,
+) -> Option<&'a Voucher> {
+    let book = book(env, local, name)?;
+    let mut voucher = nearest(book, name);
+    if voucher.name.get() != name {
+        active.then_some(())?;
+        let step = step(env, now);
+        voucher = book.iter().find(|voucher| !is_current(voucher.state.get(), step))?;
+    }
+    let state = voucher.state.get();
+    (state != CLAIMED && voucher.state.replace(state, CLAIMED)).then_some(())?;
+    let owner = voucher.name.get();
+    voucher.name.set(name);
+    env.call(Step::Redeem, local, owner, state);
+    Some(voucher)
+}
+
+/// Gives what a voucher held back to its bucket.
+#[inline(always)]
+pub fn redeem(env: &impl Env, name: u64, state: u64) -> Option<()> {
+    unsettled(name, state).settle(env)
+}
