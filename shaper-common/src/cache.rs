@@ -11,7 +11,7 @@ use crate::{
     decide::{self, Outcome},
     env::{Env, Step},
     key,
-    machine::{at_mut, opaque},
+    machine::{at_mut, same},
     pace::{BYTE_SHIFT, PACKET_SHIFT},
     packet::Packet,
     plan::{Cost, RuleRef, SLOTS, feature},
@@ -65,9 +65,9 @@ impl Cache {
     #[inline(always)]
     fn pair(&mut self, key: u64, may_be_total: bool) -> &mut [Entry; 2] {
         if may_be_total && key::place(key) == key::TOTAL {
-            at_mut(&mut self.totals, (key::index(key) / 2).into())
+            at_mut(&mut self.totals, key >> (key::INDEX_SHIFT + 1))
         } else {
-            at_mut(&mut self.keyed, key::index(key).into())
+            at_mut(&mut self.keyed, key >> key::INDEX_SHIFT)
         }
     }
 
@@ -75,8 +75,7 @@ impl Cache {
     #[inline(always)]
     fn nearest(&mut self, rule: RuleRef<'_>, key: u64) -> (&mut Entry, u64) {
         let pair = self.pair(key, rule.has(feature::TOTAL | feature::FAIR));
-        let difference = pair[0].name ^ name(rule, key);
-        let side = opaque(difference | difference.wrapping_neg()) >> 63;
+        let side = same(pair[1].name, name(rule, key));
         (&mut pair[side as usize], side)
     }
 }

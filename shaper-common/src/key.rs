@@ -11,6 +11,7 @@ use crate::{
     state::{Flow, Local},
 };
 
+pub const INDEX_SHIFT: u32 = 3;
 const PLACE: u64 = 0b110;
 pub const HASHED: u64 = 0b010;
 pub const TOTAL: u64 = 0b100;
@@ -27,18 +28,18 @@ pub const fn place(key: u64) -> u64 {
 /// The key of a bucket outside the flow table. The tag tells it from earlier owners of the index.
 #[inline(always)]
 pub const fn fixed(place: u64, index: u32, tag: u32) -> u64 {
-    place | (index as u64) << 3 | (tag as u64) << 35
+    place | (index as u64 | (tag as u64) << 32) << INDEX_SHIFT
 }
 
 #[inline(always)]
 pub const fn index(key: u64) -> u32 {
-    (key >> 3) as u32
+    (key >> INDEX_SHIFT) as u32
 }
 
 /// The key that follows a rule's total: the share of the keys that have no bucket.
 #[inline(always)]
 pub const fn strangers(total: u64) -> u64 {
-    total + (1 << 3)
+    total + (1 << INDEX_SHIFT)
 }
 
 /// The key of the bucket that the rule has for this packet.
@@ -103,7 +104,12 @@ fn hash(plan: &Plan, tuple: &Tuple, mask: &KeyMask, salt: u64) -> u64 {
     } else {
         sum = sum.wrapping_add(pair(2, tuple.src[0] & mask.src4, tuple.dst[0] & mask.dst4));
     }
-    // The sum is strong only in its high bits; this spreads them.
-    let mixed = (sum ^ sum >> 32).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-    mixed ^ mixed >> 32
+    // The sum is strong only in its high bits.
+    spread(sum ^ sum >> 32)
+}
+
+/// Makes the low bits depend on all the bits. No two numbers give the same.
+#[inline(always)]
+pub fn spread(number: u64) -> u64 {
+    number.wrapping_mul(0x9e37_79b9_7f4a_7c15).swap_bytes()
 }

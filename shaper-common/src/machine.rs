@@ -95,6 +95,12 @@ pub fn opaque(value: u64) -> u64 {
     value
 }
 
+/// 1 if the two are equal and else 0, with no branch for a CPU to guess wrongly.
+#[inline(always)]
+pub fn same(a: u64, b: u64) -> u64 {
+    !opaque((a ^ b) | (a ^ b).wrapping_neg()) >> 63
+}
+
 /// `0..count`, as a loop that is not unrolled and that the verifier sees end by `most`.
 #[inline(always)]
 pub fn steps(count: u32, most: u32) -> impl Iterator<Item = usize> {

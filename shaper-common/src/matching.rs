@@ -8,12 +8,14 @@
 
 use crate::{
     env::Env,
-    machine::{opaque, steps},
+    key,
+    machine::{at, opaque, same, steps},
     packet::{NO_VLAN, Packet, UNKNOWN_PROTO, family, portage},
-    plan::{Ranges, RuleSet},
+    plan::{Ranges, RuleSet, Shortcuts},
     state::Local,
 };
 
+pub const LINE_WORDS: u32 = 8;
 pub const MAX_DEPTH: u32 = 26;
 pub const PROTO_WORDS: usize = UNKNOWN_PROTO as usize + 1;
 pub const VLAN_WORDS: usize = NO_VLAN as usize + 1;
@@ -57,7 +59,27 @@ pub fn subscriber(env: &impl Env, local: &Local, index: u64) -> Option<u64> {
         return None;
     }
     let address = if rule.key.by_dst == 0 { &tuple.src } else { &tuple.dst };
+    let shortcuts = at(&rule.shortcuts, (tuple.family == family::V6).into());
+    if shortcuts.start != 0 {
+        let top = u64::from(u32::from_be(address[0])) << 32 | u64::from(u32::from_be(address[1]));
+        let prefix = top & shortcuts.prefix_mask;
+        let line = shortcut_line(shortcuts, prefix);
+        let key_at = |place: u32| {
+            let is_here = same(env.lookup(line + 2 * place)?, prefix);
+            Some(env.lookup(line + 2 * place + 1)? & is_here.wrapping_neg())
+        };
+        let key = key_at(0)? | key_at(1)? | key_at(2)? | key_at(3)?;
+        if key != 0 {
+            return Some(key);
+        }
+    }
     search(env, &rule.subscribers, tuple.family, address)
+}
+
+/// The first word of the cache line that may hold a prefix. It has four, each with its value.
+#[inline(always)]
+pub fn shortcut_line(shortcuts: &Shortcuts, prefix: u64) -> u32 {
+    shortcuts.start + LINE_WORDS * (key::spread(prefix ^ prefix >> 32) as u32 & shortcuts.line_mask)
 }
 
 /// The walk has no branch on the address, which a CPU would guess wrongly half the time.

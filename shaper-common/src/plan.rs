@@ -173,6 +173,18 @@ pub struct Tree {
     pub depth: u32,
 }
 
+/// A hash table of most of a tree's ranges: those that are prefixes of the commonest length.
+#[repr(C)]
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+pub struct Shortcuts {
+    /// Where it starts among the lookup words; 0 if there is none.
+    pub start: u32,
+    /// Covers the index of every line.
+    pub line_mask: u32,
+    /// The bits of the prefix, among the first 64 of an address.
+    pub prefix_mask: u64,
+}
+
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Rule {
@@ -197,7 +209,8 @@ pub struct Rule {
     pub coldness: u32,
     pub cooling: u32,
     pub subscribers: Ranges,
-    pub padding: u64,
+    /// For IPv4 and IPv6.
+    pub shortcuts: [Shortcuts; 2],
 }
 
 /// The bits of a packet that choose its bucket.

@@ -13,7 +13,7 @@ use crate::{
     decide::{NOWHERE, Outcome},
     env::{Env, Step},
     key,
-    machine::{Word, opaque},
+    machine::{Word, at, same},
     packet::Packet,
     plan::{Cost, RuleRef},
     state::{Local, Tally},
@@ -91,11 +91,8 @@ fn book<'a>(env: &'a impl Env, local: &Local, key: u64) -> Option<&'a Book> {
 /// The voucher with this name, or else any. There is no branch, as each place is as likely.
 #[inline(always)]
 fn nearest(book: &Book, name: u64) -> &Voucher {
-    let is_here = |place: usize| {
-        let difference = book[place].name.get() ^ name;
-        !opaque(difference | difference.wrapping_neg()) >> 63
-    };
-    crate::machine::at(book, is_here(1) | (is_here(2) * 2) | (is_here(3) * 3))
+    let is_here = |place: usize| same(book[place].name.get(), name);
+    at(book, is_here(1) | (is_here(2) * 2) | (is_here(3) * 3))
 }
 
 #[inline(always)]

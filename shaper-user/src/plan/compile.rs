@@ -186,6 +186,7 @@ impl Compiler<'_> {
                 rows.flat_map(|(row, &key)| row.addresses.iter().map(move |&net| (net, key)));
             self.lookup.longest_prefixes(prefixes)
         });
+        let (subscribers, shortcuts) = subscribers.unwrap_or_default();
         let period = match (limit.warm_up, limit.rate) {
             (Some(warm_up), _) => warm_up.period,
             (None, Rate::Limited { period, .. }) => period,
@@ -207,8 +208,8 @@ impl Compiler<'_> {
             coldness: fixed_point(cold_factor - 1.0),
             // So that an unused bucket is cold after half the period.
             cooling: fixed_point(4.0 / (1.0 + cold_factor)),
-            subscribers: subscribers.unwrap_or_default(),
-            padding: 0,
+            subscribers,
+            shortcuts,
         }
     }
 }

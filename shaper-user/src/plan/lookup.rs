@@ -4,9 +4,9 @@ use std::ops::RangeInclusive;
 
 use ipnet::IpNet;
 use shaper_common::{
-    matching::{PORT_WORDS, PROTO_WORDS, VLAN_WORDS, port_index},
+    matching::{LINE_WORDS, PORT_WORDS, PROTO_WORDS, VLAN_WORDS, port_index, shortcut_line},
     packet::portage,
-    plan::{Ranges, Tree},
+    plan::{Ranges, Shortcuts, Tree},
 };
 
 use crate::rules::Set;
@@ -46,18 +46,44 @@ impl Lookup {
         if sets.iter().all(|set| set.is_any()) {
             return Ranges::default();
         }
-        self.ranges(|v6| sweep(sets, |net| span(net, v6)))
+        self.ranges([false, true].map(|v6| sweep(sets, |net| span(net, v6))))
     }
 
     /// The value of the longest prefix that holds each address, or 0.
-    pub(super) fn longest_prefixes(
-        &mut self,
-        prefixes: impl Iterator<Item = (IpNet, u64)> + Clone,
-    ) -> Ranges {
-        self.ranges(|v6| {
+    pub(super) fn longest_prefixes(&mut self, prefixes: impl Iterator<Item = (IpNet, u64)> + Clone) -> (Ranges, [Shortcuts; 2]) {
+        let steps = [false, true].map(|v6| {
             let spans = prefixes.clone().filter_map(|(net, value)| Some((span(&net, v6)?, value)));
             innermost(spans.collect())
-        })
+        });
+        let shortcuts = [self.shortcuts(&steps[0], 32), self.shortcuts(&steps[1], 128)];
+        (self.ranges(steps), shortcuts)
+    }
+
+    /// A prefix that finds its line full is left to the tree, as is all of a small table.
+    fn shortcuts(&mut self, steps: &Steps, address_bits: u32) -> Shortcuts {
+        const FEWEST: usize = 256;
+        let prefixes = steps.windows(2).filter_map(|pair| {
+            let ((first, value), size) = (pair[0], pair[1].0 - pair[0].0);
+            let length = address_bits - size.ilog2();
+            let is_prefix = size.is_power_of_two() && first % size == 0 && (1..=64).contains(&length);
+            (is_prefix && value != 0).then_some((length, (first << (128 - address_bits) >> 64) as u64, value))
+        });
+        let mut counts = [0usize; 65];
+        prefixes.clone().for_each(|(length, ..)| counts[length as usize] += 1);
+        let commonest = (0..).zip(counts).max_by_key(|&(_, count)| count);
+        let Some((length, count)) = commonest.filter(|&(_, count)| count >= FEWEST) else { return Shortcuts::default() };
+
+        let (width, lines) = (LINE_WORDS as usize, count.next_power_of_two() / 2);
+        let start = self.words.len().next_multiple_of(width);
+        self.words.resize(start + lines * width, 0);
+        let shortcuts = Shortcuts { start: start as u32, line_mask: lines as u32 - 1, prefix_mask: !0 << (64 - length) };
+        for (_, prefix, value) in prefixes.filter(|prefix| prefix.0 == length) {
+            let line = &mut self.words[shortcut_line(&shortcuts, prefix) as usize..][..width];
+            if let Some(place) = line.chunks_mut(2).find(|place| place[1] == 0) {
+                place.copy_from_slice(&[prefix, value]);
+            }
+        }
+        shortcuts
     }
 
     /// A mask for each value of a field, and then the masks of `specials`.
@@ -84,10 +110,9 @@ impl Lookup {
         start as u32
     }
 
-    fn ranges(&mut self, steps: impl Fn(bool) -> Steps) -> Ranges {
-        let mut v4 = steps(false);
+    fn ranges(&mut self, [mut v4, v6]: [Steps; 2]) -> Ranges {
         v4.retain(|&(first, _)| first <= u32::MAX.into());
-        Ranges { v4: self.tree(&v4, false), v6: self.tree(&steps(true), true) }
+        Ranges { v4: self.tree(&v4, false), v6: self.tree(&v6, true) }
     }
 
     /// The last range is repeated until there is a power of two of them.
