@@ -1,17 +1,17 @@
-//! One rule's verdict on one packet, from its bucket.
+//! One rule's verdict on one packet: from this CPU's cache, from a voucher, or from its bucket.
 
 use bytemuck::Zeroable;
 
 use crate::{
     SECOND, cache,
+    charge::{Visit, ready},
     env::{Env, Step},
-    fair, key,
+    key,
     machine::{at, at_mut},
-    pace::{Bucket, Demand, Grant, Pace, Terms, UNBORN},
+    pace::{Pace, Terms, UNBORN},
     plan::{RuleRef, feature},
-    queue::Waiting,
     state::{Flow, Local, Tally},
-    table, voucher, warm,
+    table, voucher,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -80,8 +80,6 @@ pub const VOUCHED: u64 = 4;
 /// A key gets a voucher only if its packets come closer together than this.
 const ACTIVE: i64 = 2 * SECOND as i64;
 const CLOSE_TOGETHER: u64 = 1 << 22;
-/// No credit clock can go half way round in less than this.
-const LONG_IDLE: i64 = 600 * SECOND as i64;
 
 /// The key of the packet's bucket, and the verdict if this CPU can give it alone.
 #[inline(always)]
@@ -105,7 +103,7 @@ pub fn decide(env: &impl Env, local: &mut Local, index: u64, mut key: u64) -> Op
     }
     let rule = env.plan().rule(index);
     let cost = rule.cost(&local.packet);
-    let mut now = local.now(env);
+    let now = local.now(env);
     let vouching = rule.has(feature::VOUCHERS) && local.books != 0;
     if vouching && let Some(outcome) = voucher::spend(env, local, rule, key, now) {
         at_mut(&mut local.charges, index).units = u64::from(cost.whole) << rule.shift();
@@ -141,68 +139,47 @@ pub fn decide(env: &impl Env, local: &mut Local, index: u64, mut key: u64) -> Op
     } else {
         None
     };
-    let voucher = voucher.filter(|voucher| {
-        wanted || {
-            voucher.release();
-            false
-        }
-    });
     let marks = (streak + 1).min(BUSY) | if voucher.is_some() { VOUCHED } else { 0 };
     flow.seen.set(now & !(BUSY | VOUCHED) | marks);
-    if terms.is(Terms::PRECISE) {
-        now = env.clock();
-    }
 
-    let lease = if cached { terms.lease } else { voucher.map_or(0, |_| terms.voucher as u32) };
-    let shift = rule.shift();
-    let demand = Demand {
-        need: i64::from(cost.first) << shift,
-        cost: i64::from(cost.whole) << shift,
-        queue: if rule.has(feature::DELAY) { terms.queue } else { 0 },
-        lease: i64::from(lease) << shift,
-    };
-    at_mut(&mut local.charges, index).units = 0;
-    let verdict = if terms.is(Terms::CLOSED) {
-        Err((Outcome::over(rule), 0))
-    } else if terms.is(Terms::OPEN) {
-        Ok(demand.lease)
+    let visit = &mut local.visit;
+    (visit.key, visit.now, visit.idle) = (key, now, idle);
+    visit.lease =
+        if cached { terms.lease.into() } else { voucher.map_or(0, |_| terms.voucher as i64) };
+    let outcome = Outcome(env.charge(local, flow, index));
+
+    let (Visit { lease, level, dry_for, .. }, shift) = (&local.visit, rule.shift());
+    let (lease, level, dry_for) = (*lease as u64, *level as u64, *dry_for);
+    if outcome.is_refusal() {
+        flow.dropped.add(Tally::of(&local.packet));
+        // Tokens stay good as time passes, but a short bucket is not dry for a whole tick.
+        let lasts = !terms.is(Terms::PRECISE);
+        if let Some(voucher) = voucher {
+            voucher.refuse(
+                env,
+                now,
+                if lasts { dry_for } else { 0 },
+                rule.cost(&local.packet).first,
+            );
+        } else if cached && lasts {
+            cache::claimed(local, rule, key).refuse((level >> shift) as u32, outcome);
+        }
     } else {
-        Meeting { rule, index, key, flow, pace, now, idle }.charge(env, local, demand)
-    };
-
-    let tally = Tally::of(&local.packet);
-    match verdict {
-        Ok(lease) => {
-            flow.passed.add(tally);
-            let (tokens, free) = ((lease >> shift) as u32, terms.is(Terms::OPEN));
-            if cached {
-                cache::claimed(local, rule, key)
-                    .lease(tokens, if free { NOWHERE } else { also(rule) });
-            } else if let Some(voucher) = voucher {
-                voucher.lease(env, now, tokens.into(), free);
-            }
-            // A lease is whole bytes or packets.
-            refund(env, flow, also(rule), lease as u64 & ((1 << shift) - 1));
-            Some(Outcome::PASS)
+        flow.passed.add(Tally::of(&local.packet));
+        let (tokens, free) = ((lease >> shift) as u32, terms.is(Terms::OPEN));
+        if let Some(voucher) = voucher {
+            voucher.lease(env, now, tokens.into(), free);
+        } else if cached {
+            cache::claimed(local, rule, key).lease(tokens, if free { NOWHERE } else { also(rule) });
         }
-        Err((outcome, level)) => {
-            flow.dropped.add(tally);
-            // Tokens stay good as time passes, but a short bucket is not dry for a whole tick.
-            let lasts = !terms.is(Terms::PRECISE);
-            if cached && lasts {
-                cache::claimed(local, rule, key).refuse((level.max(0) >> shift) as u32, outcome);
-            } else if let Some(voucher) = voucher {
-                let short = (demand.need.min(terms.burst) - level) as u64;
-                let time = if terms.is(Terms::CLOSED) { u64::MAX } else { terms.gap.of(short) };
-                voucher.refuse(env, now, if lasts { time } else { 0 }, cost.first);
-            }
-            Some(outcome)
-        }
+        // A lease is whole bytes or packets.
+        refund(env, flow, also(rule), lease & ((1 << shift) - 1));
     }
+    Some(outcome)
 }
 
 #[inline(always)]
-fn pace_of<'a>(env: &'a impl Env, rule: RuleRef<'_>, key: u64) -> Option<&'a Pace> {
+pub fn pace_of<'a>(env: &'a impl Env, rule: RuleRef<'_>, key: u64) -> Option<&'a Pace> {
     env.pace(if rule.has(feature::TABLE) && key::place(key) == key::SUBSCRIBER {
         rule.subscriber_paces + key::index(key)
     } else if rule.has(feature::TURNS) {
@@ -213,7 +190,7 @@ fn pace_of<'a>(env: &'a impl Env, rule: RuleRef<'_>, key: u64) -> Option<&'a Pac
 }
 
 #[inline(always)]
-fn total(env: &impl Env, key: u64) -> &Flow {
+pub fn total(env: &impl Env, key: u64) -> &Flow {
     &at(&env.shared().totals, key::index(key).into()).flow
 }
 
@@ -233,142 +210,6 @@ fn find<'a>(
     } else {
         Some(total(env, key))
     }
-}
-
-/// A packet at its bucket.
-struct Meeting<'a> {
-    rule: RuleRef<'a>,
-    index: u64,
-    key: u64,
-    flow: &'a Flow,
-    pace: &'a Pace,
-    now: u64,
-    /// Time since the bucket's last packet.
-    idle: i64,
-}
-
-impl<'a> Meeting<'a> {
-    /// Returns the lease, or the refusal and the level that caused it.
-    #[inline(always)]
-    fn charge(
-        &self,
-        env: &'a impl Env,
-        local: &mut Local,
-        mut demand: Demand,
-    ) -> Result<i64, (Outcome, i64)> {
-        let (rule, terms, flat) = (self.rule, &self.pace.terms, demand);
-        let main = if rule.has(feature::FAIR) { total(env, rule.total) } else { self.flow };
-        let bucket = ready(rule, main, self.pace, self.now);
-        self.mend(main, bucket);
-
-        let mut heat = 0;
-        if rule.has(feature::WARM_UP) {
-            at_mut(&mut local.charges, self.index).heat = main.phase.get();
-            let cooled = warm::cooled(&rule, terms, main.phase.get(), bucket, flat.cost, self.idle);
-            (demand, heat) = warm::surcharge(&rule, terms, cooled, flat);
-        }
-        if rule.has(feature::FAIR) {
-            let share = fair::share(env, rule, self.flow, bucket, terms, self.now);
-            demand.lease = share.take(flat).map_err(|level| (Outcome::FAIR, level))?.lease;
-        }
-        if rule.has(feature::DELAY) && (demand.cost >> 8) as u32 > main.largest.get() {
-            main.largest.set((demand.cost >> 8) as u32);
-        }
-
-        let taken = bucket.take(demand);
-        if rule.has(feature::FAIR) {
-            let kept = taken.as_ref().map_or(0, |grant| flat.cost + grant.lease);
-            self.flow.spent.subtract((flat.cost + demand.lease - kept) as u64);
-        }
-        let Grant { short, lease } = taken.map_err(|level| (Outcome::over(rule), level))?;
-
-        let mut wait = if rule.has(feature::DELAY) { terms.gap.of(short as u64) } else { 0 };
-        if rule.has(feature::PEAK) {
-            let Some(later) = self.peak(env, flat, wait) else {
-                main.spent.subtract(demand.cost as u64);
-                return Err((
-                    if rule.has(feature::DELAY) { Outcome::QUEUE } else { Outcome::PEAK },
-                    0,
-                ));
-            };
-            wait = later;
-        }
-        if rule.has(feature::WARM_UP) {
-            main.phase.set(heat);
-        }
-        // A packet whose ports are hidden may meet two queues; it waits for the longer.
-        let longest = local.waiting.rule == 0 || wait > local.waiting.wait;
-        if rule.has(feature::DELAY) && !rule.has(feature::OBSERVE) && longest {
-            local.waiting = Waiting {
-                rule: self.index + 1,
-                key: self.key,
-                now: self.now,
-                wait,
-                cost: terms.gap.of(flat.cost as u64),
-                capacity: terms.gap.of(terms.queue as u64),
-            };
-        }
-        at_mut(&mut local.charges, self.index).units = demand.cost as u64;
-        Ok(lease)
-    }
-
-    /// Clears a debt that the terms in force could not have run up: one from a longer queue, or
-    /// the look of one when the credit clock has wrapped while the bucket was idle.
-    #[inline(always)]
-    fn mend(&self, flow: &Flow, bucket: Bucket<'_>) {
-        let terms = &self.pace.terms;
-        if flow.serial.get() != u32::from(terms.serial) {
-            flow.serial.set(terms.serial.into());
-            // Without a queue, a debt is that of one packet, which must still be paid.
-            if flow.largest.get() != 0 {
-                let packet = if self.rule.has(feature::DELAY) { flow.largest.get() } else { 0 };
-                let most = terms.queue + (i64::from(packet) << 8);
-                bucket.forgive(most, if self.idle > LONG_IDLE { terms.burst } else { -most });
-                flow.largest.set(packet);
-            }
-        }
-        if self.idle > LONG_IDLE {
-            bucket.forgive(terms.queue + LARGEST_COST, terms.burst);
-        }
-    }
-
-    /// Charges the peak's bucket at the time that the rate lets the packet go, and returns the
-    /// wait that satisfies both.
-    #[inline(always)]
-    fn peak(&self, env: &impl Env, demand: Demand, wait: u64) -> Option<u64> {
-        let (peak, terms) = (env.pace(self.rule.pace + 2)?, &self.pace.terms);
-        let credit = peak.credit(self.now + wait);
-        let bucket = Bucket { spent: &self.flow.peak_spent, credit, burst: peak.terms.burst };
-        bucket.open(bucket.burst);
-        let room = terms.gap.of(demand.queue as u64);
-        bucket.forgive(peak.terms.rate.of(room) as i64 + LARGEST_COST, bucket.burst);
-        let queue = peak.terms.rate.of(room.saturating_sub(wait)) as i64;
-        let grant = bucket.take(Demand { queue, lease: 0, ..demand }).ok()?;
-        Some(wait + peak.terms.gap.of(grant.short as u64))
-    }
-}
-
-/// More units than any aggregate costs, at any cold factor.
-const LARGEST_COST: i64 = 1 << 40;
-
-/// The flow's bucket now: filled if it is new, or if its window has ended.
-#[inline(always)]
-fn ready<'a>(rule: RuleRef<'_>, flow: &'a Flow, pace: &Pace, now: u64) -> Bucket<'a> {
-    let bucket = Bucket { spent: &flow.spent, credit: pace.credit(now), burst: pace.terms.burst };
-    bucket.open(pace.terms.initial);
-    if rule.has(feature::WINDOW) {
-        // A window's credit clock stands still.
-        let start = flow.phase.get();
-        let elapsed = now.wrapping_sub(start);
-        if start == 0 || start > now + SECOND {
-            flow.phase.replace(start, now);
-        } else if elapsed as i64 >= rule.period as i64
-            && flow.phase.replace(start, now - elapsed.checked_rem(rule.period).unwrap_or(0))
-        {
-            flow.spent.set(bucket.credit.wrapping_sub(bucket.burst as u64));
-        }
-    }
-    bucket
 }
 
 /// Stands for [`also`] in a lease that was taken from no bucket.

@@ -36,6 +36,9 @@ pub trait Env: Sized {
     /// A number that changes every few milliseconds, and costs nothing to read.
     fn tick(&self) -> u32;
 
+    /// Calls [`crate::charge::charge`], out of line like a step.
+    fn charge(&self, local: &mut Local, flow: &Flow, index: u64) -> u64;
+
     /// Calls [`Step::perform`].
     fn call(&self, step: Step, local: &mut Local, a: u64, b: u64) -> u64;
 }

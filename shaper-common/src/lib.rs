@@ -12,6 +12,7 @@
 #![cfg_attr(target_arch = "bpf", allow(internal_features))]
 
 pub mod cache;
+pub mod charge;
 pub mod connection;
 pub mod control;
 pub mod decide;

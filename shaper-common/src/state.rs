@@ -4,6 +4,7 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::{
     cache::Cache,
+    charge::Visit,
     decide::Charge,
     env::{Env, Step},
     events::Ring,
@@ -221,6 +222,7 @@ pub struct Local {
     pub random: u64,
     /// The mark of the connection that the packet starts; 0 if it starts none.
     pub starts: u64,
+    pub visit: Visit,
     pub waiting: Waiting,
     /// What each rule took for this packet, by its index.
     pub charges: [Charge; MAX_RULES],
@@ -236,6 +238,13 @@ impl Local {
         if self.read_at != self.stamp {
             env.call(Step::Survey, self, 0, 0);
         }
+        self.time
+    }
+
+    /// [`Local::now`], for a step whose caller has asked already. It keeps calls shallow, as all of
+    /// them share 512 bytes of stack.
+    #[inline(always)]
+    pub fn time(&self) -> u64 {
         self.time
     }
 

@@ -141,7 +141,7 @@ pub fn find<'a>(env: &'a impl Env, local: &mut Local, index: u64, key: u64) -> O
 /// Gives an unknown key a bucket, if it has earned one and there is room.
 #[inline(always)]
 pub fn admit(env: &impl Env, local: &mut Local, index: u64, key: u64) -> Option<()> {
-    let (load, now, sampled) = (&env.board().table, local.now(env), local.flooded != 0);
+    let (load, now, sampled) = (&env.board().table, local.time(), local.flooded != 0);
     let arrivals = load.arrivals.get();
     if arrivals < now {
         load.arrivals.replace(arrivals, now + ARRIVAL);

@@ -134,7 +134,7 @@ impl Voucher {
 
     /// Leaves a claimed voucher empty.
     #[inline(always)]
-    pub fn release(&self) {
+    fn release(&self) {
         self.state.replace(CLAIMED, 0);
     }
 
@@ -178,20 +178,20 @@ pub fn spend(
         .then(|| if passes { Outcome::PASS } else { Outcome::over(rule) })
 }
 
-/// Takes the key's own voucher, or for an `active` key one that has expired, and gives what it held
-/// back to its bucket. The caller must issue or release it.
+/// Gives what the key's voucher holds back to its bucket. If one is `wanted`, returns that voucher
+/// or one that has expired, which the caller must issue.
 #[inline(always)]
 pub fn claim<'a>(
     env: &'a impl Env,
     local: &mut Local,
     name: u64,
-    active: bool,
+    wanted: bool,
     now: u64,
 ) -> Option<&'a Voucher> {
     let book = book(env, local, name)?;
     let mut voucher = nearest(book, name);
     if voucher.name.get() != name {
-        active.then_some(())?;
+        wanted.then_some(())?;
         let step = step(env, now);
         voucher = book.iter().find(|voucher| !is_current(voucher.state.get(), step))?;
     }
@@ -200,7 +200,10 @@ pub fn claim<'a>(
     let owner = voucher.name.get();
     voucher.name.set(name);
     env.call(Step::Redeem, local, owner, state);
-    Some(voucher)
+    if !wanted {
+        voucher.release();
+    }
+    wanted.then_some(voucher)
 }
 
 /// Gives what a voucher held back to its bucket.

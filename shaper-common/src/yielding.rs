@@ -75,7 +75,7 @@ pub fn feed(env: &impl Env, local: &mut Local, index: u64, mask: u64) -> Option<
 pub fn steer(env: &impl Env, local: &mut Local, index: u64) -> Option<()> {
     let watch = at(&env.plan().watches, index);
     let state = at(&env.shared().rules, watch.slot.into());
-    let (now, steered) = (local.now(env), state.steered.get());
+    let (now, steered) = (local.time(), state.steered.get());
     (now >= steered + MILLISECOND / 2 && state.steered.replace(steered, now)).then_some(())?;
     let meter = at(&env.board().meters, watch.slot.into());
     let turn = u32::from(meter.last_second(now) > watch.above);

@@ -8,6 +8,7 @@ use aya_ebpf::{
 };
 use aya_log_ebpf::debug;
 use shaper_common::{
+    charge,
     connection::Group,
     env::{Env, Step},
     machine::{Word, opaque},
@@ -93,6 +94,14 @@ impl Kernel {
 extern "C" fn shaper_log(index: u64, outcome: u64, bytes: u32) -> u64 {
     debug!((), "rule {} refused {} bytes with outcome {}", index, bytes, outcome);
     0
+}
+
+#[inline(never)]
+#[unsafe(no_mangle)]
+extern "C" fn shaper_charge(local: *mut Local, flow: *const Flow, index: u64) -> u64 {
+    // SAFETY: the caller lends its references.
+    let (Some(local), Some(flow)) = (unsafe { (local.as_mut(), flow.as_ref()) }) else { return 0 };
+    charge::charge(&Kernel, local, flow, index).map_or(0, |outcome| outcome.0)
 }
 
 macro_rules! global_functions {
@@ -221,6 +230,11 @@ impl Env for Kernel {
             // SAFETY: the helper takes no argument. The verifier turns it into a load.
             None => unsafe { bpf_jiffies64() as u32 },
         }
+    }
+
+    #[inline(always)]
+    fn charge(&self, local: &mut Local, flow: &Flow, index: u64) -> u64 {
+        shaper_charge(local, flow, index)
     }
 
     #[inline(always)]

@@ -5,7 +5,7 @@ use std::cell::RefCell;
 use anyhow::Result;
 use foldhash::HashMap;
 use shaper_common::{
-    SECOND,
+    SECOND, charge,
     connection::Group,
     control,
     env::{Env, Step},
@@ -214,6 +214,10 @@ impl Env for Process<'_> {
 
     fn tick(&self) -> u32 {
         self.tick
+    }
+
+    fn charge(&self, local: &mut Local, flow: &state::Flow, index: u64) -> u64 {
+        charge::charge(self, local, flow, index).map_or(0, |outcome| outcome.0)
     }
 
     fn call(&self, step: Step, local: &mut Local, a: u64, b: u64) -> u64 {

@@ -61,7 +61,7 @@ impl AsFd for Program {
 
 impl Program {
     pub fn new(fd: OwnedFd) -> Result<Self> {
-        let sys::ProgramInfo { id, name, maps } = sys::program_info(fd.as_fd())?;
+        let sys::ProgramInfo { id, name, maps, .. } = sys::program_info(fd.as_fd())?;
         Ok(Self { id, name, fd, maps })
     }
 

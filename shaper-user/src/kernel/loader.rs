@@ -134,7 +134,6 @@ impl Loader {
         point_at_values(&mut function.instructions, &direct);
         let fd = plan_map.as_fd().as_raw_fd();
         specialise::function(function, Constants { fd, bytes: bytemuck::bytes_of(plan) });
-        log::debug!("{} has {} instructions", entry.name(), function.instructions.len());
 
         let (kind, attach_type, flags) = match entry {
             Entry::Xdp => (
@@ -163,6 +162,12 @@ impl Loader {
                 "the kernel refuses the program: {error} {last}; RUST_LOG=shaper=debug shows more"
             )
         })?;
+        log::debug!(
+            "{} has {} instructions, verified in {} steps",
+            entry.name(),
+            function.instructions.len(),
+            sys::program_info(program.as_fd())?.verified
+        );
         // The next change finds the state through the program, also what this one never uses.
         for (_, map, _) in &maps {
             sys::bind(program.as_fd(), map.as_fd())

@@ -114,6 +114,8 @@ pub struct ProgramInfo {
     pub id: u32,
     pub name: String,
     pub maps: Vec<u32>,
+    /// How many instructions the verifier stepped through.
+    pub verified: u32,
 }
 
 pub fn program_info(program: BorrowedFd<'_>) -> io::Result<ProgramInfo> {
@@ -129,7 +131,7 @@ pub fn program_info(program: BorrowedFd<'_>) -> io::Result<ProgramInfo> {
     maps.truncate(info.nr_map_ids as usize);
     let name =
         info.name.iter().map(|&byte| char::from(byte as u8)).take_while(|&letter| letter != '\0');
-    Ok(ProgramInfo { id: info.id, name: name.collect(), maps })
+    Ok(ProgramInfo { id: info.id, name: name.collect(), maps, verified: info.verified_insns })
 }
 
 /// Makes a map live as long as a program that does not use it.

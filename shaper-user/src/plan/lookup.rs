@@ -50,7 +50,10 @@ impl Lookup {
     }
 
     /// The value of the longest prefix that holds each address, or 0.
-    pub(super) fn longest_prefixes(&mut self, prefixes: impl Iterator<Item = (IpNet, u64)> + Clone) -> (Ranges, [Shortcuts; 2]) {
+    pub(super) fn longest_prefixes(
+        &mut self,
+        prefixes: impl Iterator<Item = (IpNet, u64)> + Clone,
+    ) -> (Ranges, [Shortcuts; 2]) {
         let steps = [false, true].map(|v6| {
             let spans = prefixes.clone().filter_map(|(net, value)| Some((span(&net, v6)?, value)));
             innermost(spans.collect())
@@ -65,18 +68,29 @@ impl Lookup {
         let prefixes = steps.windows(2).filter_map(|pair| {
             let ((first, value), size) = (pair[0], pair[1].0 - pair[0].0);
             let length = address_bits - size.ilog2();
-            let is_prefix = size.is_power_of_two() && first % size == 0 && (1..=64).contains(&length);
-            (is_prefix && value != 0).then_some((length, (first << (128 - address_bits) >> 64) as u64, value))
+            let is_prefix =
+                size.is_power_of_two() && first % size == 0 && (1..=64).contains(&length);
+            (is_prefix && value != 0).then_some((
+                length,
+                (first << (128 - address_bits) >> 64) as u64,
+                value,
+            ))
         });
         let mut counts = [0usize; 65];
         prefixes.clone().for_each(|(length, ..)| counts[length as usize] += 1);
         let commonest = (0..).zip(counts).max_by_key(|&(_, count)| count);
-        let Some((length, count)) = commonest.filter(|&(_, count)| count >= FEWEST) else { return Shortcuts::default() };
+        let Some((length, count)) = commonest.filter(|&(_, count)| count >= FEWEST) else {
+            return Shortcuts::default();
+        };
 
         let (width, lines) = (LINE_WORDS as usize, count.next_power_of_two() / 2);
         let start = self.words.len().next_multiple_of(width);
         self.words.resize(start + lines * width, 0);
-        let shortcuts = Shortcuts { start: start as u32, line_mask: lines as u32 - 1, prefix_mask: !0 << (64 - length) };
+        let shortcuts = Shortcuts {
+            start: start as u32,
+            line_mask: lines as u32 - 1,
+            prefix_mask: !0 << (64 - length),
+        };
         for (_, prefix, value) in prefixes.filter(|prefix| prefix.0 == length) {
             let line = &mut self.words[shortcut_line(&shortcuts, prefix) as usize..][..width];
             if let Some(place) = line.chunks_mut(2).find(|place| place[1] == 0) {
