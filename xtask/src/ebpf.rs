@@ -8,7 +8,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 
 use crate::{
-    shell::{Run, cargo, root, target_dir},
+    shell::{Run, cargo, own_path, root, target_dir},
     tools,
 };
 
@@ -92,7 +92,7 @@ pub fn cargo_for_bpf(subcommand: &str) -> Result<Command> {
         .env("RUSTC_BOOTSTRAP", "1")
         .env("CARGO_INCREMENTAL", "0")
         .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"))
-        .env("RUSTC_WRAPPER", env::current_exe()?)
+        .env("RUSTC_WRAPPER", own_path()?)
         .env(WRAPPING, tools::sysroot()?);
     Ok(command)
 }

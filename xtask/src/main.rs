@@ -44,6 +44,7 @@ fn run() -> Result<ExitCode> {
     if ebpf::is_rustc_wrapper() {
         ebpf::wrap_rustc()?;
     }
+    shell::own_path()?;
     match Task::parse() {
         Task::BuildEbpf(options) => ebpf::run(&options)?,
         Task::Demo => demo()?,

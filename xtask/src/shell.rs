@@ -6,6 +6,7 @@ use std::{
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     process::{Command, Stdio},
+    sync::LazyLock,
 };
 
 use anyhow::{Context, Result, ensure};
@@ -15,6 +16,13 @@ use crate::debian;
 /// The top of the checkout.
 pub fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask is a folder of the workspace")
+}
+
+/// The path of this program. Call it before any build, which may replace the file: the kernel
+/// then reports the path as deleted.
+pub fn own_path() -> Result<&'static Path> {
+    static PATH: LazyLock<Option<PathBuf>> = LazyLock::new(|| env::current_exe().ok());
+    PATH.as_deref().context("cannot tell where xtask is")
 }
 
 /// Cargo's target directory, which also holds the tools and kernels that tasks fetch.

@@ -22,7 +22,6 @@ use super::{
 };
 use crate::Options;
 
-const PACKETS_A_ROUND: u32 = 5000;
 /// The most that hashlimit takes.
 const HASHLIMIT_TABLE: u32 = 1 << 20;
 
@@ -119,8 +118,11 @@ pub fn run(options: &Options) -> Result<()> {
             continue;
         }
         let mut lanes = lanes(sources)?;
-        let rounds = if options.quick { 31 } else { 151 };
-        let rounds = Rounds::take(rounds, lanes.len(), |index| lanes[index].send(PACKETS_A_ROUND))?;
+        // Short turns cancel the most noise, but would thin a flood out to an ordinary trickle of
+        // new keys. All of the flood's turns together still fit hashlimit's table.
+        let (rounds, packets) = if sources == FLOOD { (7, 140_000) } else { (151, 5000) };
+        let rounds = if options.quick { (rounds / 5).max(3) } else { rounds };
+        let rounds = Rounds::take(rounds, lanes.len(), |index| lanes[index].send(packets))?;
         let cost = |lane| rounds.over(lane, lane + 1);
         let cell = |lane| format!("{:.0} ({:.0})", cost(lane), rounds.total(lane));
         let target = verdict("half of each", cost(0) * 2.0 <= cost(2).min(cost(4)));
