@@ -93,24 +93,35 @@ impl Limiter {
         }
         .map(drop)
     }
+
+    fn remove(self, Route { router, server, .. }: &Route) -> Result<()> {
+        match self {
+            Self::Tbf | Self::Htb | Self::Cake => {
+                router.run(&format!("tc qdisc del dev {IFACE} root"))
+            }
+            Self::DelayEgress => router.shaper(&format!("detach --iface {IFACE}")),
+            Self::DelayIngress | Self::Drop => server.shaper(&format!("detach --iface {IFACE}")),
+            Self::Police => server.run(&format!("tc qdisc del dev {IFACE} ingress")),
+            Self::Nftables => server.run("nft delete table netdev limiter"),
+        }
+        .map(drop)
+    }
 }
 
 pub fn run(options: &Options) -> Result<()> {
-    for round_trip in [LONG, SHORT] {
-        throughput(options, round_trip)?;
-    }
-    latency(options)
-}
-
-fn limited_route(limiter: Limiter, megabits: u32, round_trip: Duration) -> Result<Route> {
+    // One route serves every row, since making one is slow under emulation.
     let route = Route::new()?;
-    route.set_round_trip(round_trip)?;
     route.client.sysctl("net/ipv4/tcp_ecn", "1")?;
-    limiter.install(&route, megabits)?;
-    Ok(route)
+    route.client.sysctl("net/ipv4/tcp_no_metrics_save", "1")?;
+    for round_trip in [LONG, SHORT] {
+        route.set_round_trip(round_trip)?;
+        throughput(options, &route, round_trip)?;
+    }
+    route.set_round_trip(LONG)?;
+    latency(options, &route)
 }
 
-fn throughput(options: &Options, round_trip: Duration) -> Result<()> {
+fn throughput(options: &Options, route: &Route, round_trip: Duration) -> Result<()> {
     let millis = round_trip.as_millis();
     let mut table = Table::new(
         &format!("One TCP flow with ECN through a router, {millis} ms round trip"),
@@ -124,15 +135,17 @@ fn throughput(options: &Options, round_trip: Duration) -> Result<()> {
             if !options.wants(&format!("{megabits}mbit-{millis}ms-{congestion}-{name}")) {
                 continue;
             }
-            let route = limited_route(limiter, megabits, round_trip)?;
-            let sink = Sink::listen(&route.server, PORT)?;
+            limiter.install(route, megabits)?;
+            let (sink, before) = (Sink::listen(&route.server, PORT)?, segments(&route.client)?);
             let transfer = Transfer::start(&route.client, (SERVER, PORT), congestion)?;
             // Goodput leaves out slow start and the first burst. Retransmissions count them.
             thread::sleep(Duration::from_secs_f64(settle));
             let goodput = sink.goodput(Duration::from_secs_f64(time));
             let share = goodput / (f64::from(megabits) * 1e6 * PAYLOAD);
-            let resent = retransmitted(&route.client)?;
+            let after = segments(&route.client)?;
+            let resent = (after.resent - before.resent) / (after.all - before.all);
             transfer.stop()?;
+            limiter.remove(route)?;
 
             let target = match (limiter, under_nftables) {
                 _ if round_trip != LONG => String::new(),
@@ -162,18 +175,23 @@ fn throughput(options: &Options, round_trip: Duration) -> Result<()> {
     Ok(())
 }
 
-/// The share of all the TCP segments that a host has sent that were repeats.
-fn retransmitted(host: &Host) -> Result<f64> {
+struct Segments {
+    all: f64,
+    resent: f64,
+}
+
+/// The TCP segments that a host has sent.
+fn segments(host: &Host) -> Result<Segments> {
     let snmp = host.enter(|| fs::read_to_string("/proc/thread-self/net/snmp"))?;
     let mut lines = snmp.lines().filter(|line| line.starts_with("Tcp:")).map(str::split_whitespace);
     let (names, values) = lines.next().zip(lines.next()).context("no TCP counters")?;
     let counters: HashMap<_, _> = names.zip(values).collect();
     let (resent, new): (f64, f64) =
         (counters["RetransSegs"].parse()?, counters["OutSegs"].parse()?);
-    Ok(resent / (resent + new))
+    Ok(Segments { all: resent + new, resent })
 }
 
-fn latency(options: &Options) -> Result<()> {
+fn latency(options: &Options, route: &Route) -> Result<()> {
     let mut table = Table::new(
         "What a ping gains beside 8 CUBIC flows that fill the limit, 30 ms round trip",
         &["Limit", "Limiter", "Median", "99th percentile", "Lost", "Target"],
@@ -186,7 +204,7 @@ fn latency(options: &Options) -> Result<()> {
             if !options.wants(&format!("ping-{megabits}mbit-{name}")) {
                 continue;
             }
-            let route = limited_route(limiter, megabits, LONG)?;
+            limiter.install(route, megabits)?;
             let idle = median(ping(&route.client, 30)?);
             let _sink = Sink::listen(&route.server, PORT)?;
             let start = |_| Transfer::start(&route.client, (SERVER, PORT), "cubic");
@@ -194,6 +212,7 @@ fn latency(options: &Options) -> Result<()> {
             thread::sleep(Duration::from_secs(1));
             let times = ping(&route.client, count)?;
             transfers.into_iter().try_for_each(Transfer::stop)?;
+            limiter.remove(route)?;
 
             let tail = times[(times.len() * 99).div_ceil(100) - 1] - idle;
             if limiter == Limiter::Cake {
