@@ -94,6 +94,9 @@ fn unfit_for_xdp(rule: &Rule, link: &Link) -> Option<String> {
         Some(Over::Reject) if link.kind.as_deref() == Some("veth") => {
             "answers senders, and veth may lose what XDP sends"
         }
+        Some(Over::Reject) if link.kind.as_deref() == Some("bond") => {
+            "answers senders, and a bond's ports may lose what XDP sends"
+        }
         _ if !rule.matches.vlan.is_any() => {
             "matches a VLAN, and a NIC may take the tag off before XDP"
         }

@@ -108,7 +108,7 @@ fn is_paced(pair: &Pair, sender: Sender) -> Result<()> {
     sender.burst(10)?;
     wait_for("ten delayed packets", || Ok(receiver.so_far().packets() == 10))?;
     ensure!(start.elapsed() >= GAP * 9, "ten packets took only {:?}", start.elapsed());
-    Ok(())
+    receiver.finish().map(drop)
 }
 
 fn sender(pair: &Pair) -> Result<Sender> {
