@@ -91,7 +91,7 @@ fn run_lints(options: &Options, tally: &mut Tally) {
             tally.skip(lint.name, "left out by --quick");
         }
     }
-    tally.command("doc", cargo().args(["test", "--quiet", "--doc"]).args(HOST_PACKAGES));
+    tally.command("doc", cargo().args(["test", "--doc"]).args(HOST_PACKAGES));
 }
 
 fn run_kernel_tests(options: &Options, binary: &Executable, tally: &mut Tally) -> Result<()> {
