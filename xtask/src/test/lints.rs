@@ -5,7 +5,7 @@ use anyhow::Result;
 use crate::{
     artifacts::HOST_PACKAGES,
     ebpf,
-    shell::{Run, cargo, target_dir},
+    shell::{Run, cargo, root, target_dir},
     tools,
 };
 
@@ -54,6 +54,8 @@ fn clippy_host() -> Result<()> {
 }
 
 fn clippy_fuzz() -> Result<()> {
+    // It starts from the versions that the product is tested with, and cargo adds the fuzzer's.
+    std::fs::copy(root().join("Cargo.lock"), root().join("fuzz/Cargo.lock"))?;
     clippy(&[FUZZ])
 }
 
