@@ -11,6 +11,7 @@ use shaper_tests::{
     report::{Table, median, verdict},
     route::Route,
     tcp::{Sink, Transfer},
+    udp::Receiver,
 };
 
 use crate::{Options, tcp::PAYLOAD};
@@ -113,6 +114,9 @@ pub fn run(options: &Options) -> Result<()> {
     let route = Route::new()?;
     route.client.sysctl("net/ipv4/tcp_ecn", "1")?;
     route.client.sysctl("net/ipv4/tcp_no_metrics_save", "1")?;
+    // This keeps packet timestamps switched on. Else each ping makes the kernel patch its own code
+    // under traffic, which can crash an emulated guest.
+    let _stamping = Receiver::bind(&route.server, PORT)?;
     for round_trip in [LONG, SHORT] {
         route.set_round_trip(round_trip)?;
         throughput(options, &route, round_trip)?;
