@@ -6,6 +6,7 @@
 
 mod attachment;
 mod bucket;
+mod crowds;
 mod docs;
 mod fair;
 mod floods;
