@@ -3,12 +3,12 @@
 use bytemuck::Zeroable;
 
 use crate::{
-    SECOND,
+    MILLISECOND, SECOND,
     decide::{Outcome, pace_of, total},
     env::Env,
     fair,
     machine::at_mut,
-    pace::{Bucket, Demand, Grant, Pace, Terms},
+    pace::{Bucket, Demand, Grant, Pace, Terms, UNBORN},
     plan::{RuleRef, feature},
     queue::Waiting,
     state::{Flow, Local},
@@ -17,6 +17,9 @@ use crate::{
 
 /// No credit clock can go half way round in less than this.
 const LONG_IDLE: i64 = 600 * SECOND as i64;
+
+/// How long a debt from before a change of rules may hold a bucket up.
+const LONGEST_STALL: u64 = 50 * MILLISECOND;
 
 /// What [`charge`] is told, and what it tells.
 #[repr(C)]
@@ -107,7 +110,7 @@ impl<'a> Charger<'a> {
             let share = fair::share(env, rule, self.flow, bucket, terms, self.now);
             demand.lease = share.take(flat).map_err(|level| (Outcome::FAIR, level))?.lease;
         }
-        if rule.has(feature::DELAY) && (demand.cost >> 8) as u32 > main.largest.get() {
+        if (demand.cost >> 8) as u32 > main.largest.get() {
             main.largest.set((demand.cost >> 8) as u32);
         }
 
@@ -148,20 +151,27 @@ impl<'a> Charger<'a> {
         Ok(lease)
     }
 
-    /// Clears a debt that the terms in force could not have run up: one from a longer queue, or
-    /// the look of one when the credit clock has wrapped while the bucket was idle.
+    /// Clears a debt that the terms in force could not have run up: one from earlier terms, or the
+    /// look of one when the credit clock has wrapped while the bucket was idle.
     #[inline(always)]
     fn mend(&self, flow: &Flow, bucket: Bucket<'_>) {
-        let terms = &self.pace.terms;
-        if flow.serial.get() != u32::from(terms.serial) {
+        let (rule, terms) = (self.rule, &self.pace.terms);
+        let is_stale = flow.serial.get() != u32::from(terms.serial);
+        if is_stale {
             flow.serial.set(terms.serial.into());
-            // Without a queue, a debt is that of one packet, which must still be paid.
-            if flow.largest.get() != 0 {
-                let packet = if self.rule.has(feature::DELAY) { flow.largest.get() } else { 0 };
-                let most = terms.queue + (i64::from(packet) << 8);
-                bucket.forgive(most, if self.idle > LONG_IDLE { terms.burst } else { -most });
-                flow.largest.set(packet);
+        }
+        if rule.has(feature::WINDOW) {
+            return;
+        }
+        if is_stale {
+            // A large packet's debt stands in full where the terms change all the time.
+            let mut packet = i64::from(flow.largest.get()) << 8;
+            if !rule.has(feature::TURNS) {
+                packet = packet.min(terms.rate.of(LONGEST_STALL) as i64);
+                flow.peak_spent.set(UNBORN);
             }
+            let most = terms.queue + packet;
+            bucket.forgive(most, if self.idle > LONG_IDLE { terms.burst } else { -most });
         }
         if self.idle > LONG_IDLE {
             bucket.forgive(terms.queue + LARGEST_COST, terms.burst);

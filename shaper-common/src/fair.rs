@@ -19,7 +19,7 @@ use crate::{
 const HALVINGS: u64 = 24;
 /// Under a full bucket the share is this many doublings above the rate, so a lone key loses none.
 const HEADROOM: u32 = 4;
-/// The share is worked out again each time that this part of the burst has been earned.
+/// The share is worked out again each time that this part of the burst has been earned or used.
 const STEP_SHIFT: u32 = 7;
 const SMALLEST_BURST: i64 = 3;
 const FRAME: i64 = 1514;
@@ -31,6 +31,8 @@ pub struct Share {
     /// The credit clock of the keys' buckets.
     credit: Word,
     burst: Word,
+    /// How much of the total was used at the last update.
+    used: Word,
 }
 
 /// The bucket of one key of a fair rule.
@@ -47,8 +49,13 @@ pub fn share<'a>(
     let updated = share.updated.get();
     let (burst, elapsed) = (total.burst as u64, now.saturating_sub(updated));
     let earned = terms.rate.of(elapsed);
-    if (earned > burst >> STEP_SHIFT || updated == 0) && share.updated.replace(updated, now) {
-        let used = (total.burst - total.level().max(0)) as u64;
+    let used = (total.burst - total.level().max(0)) as u64;
+    // Keys that burst together must not empty the total, so in its lower half a fall counts too.
+    let moved = if used > burst / 2 { earned.max(used.saturating_sub(share.used.get())) } else { earned };
+    if (moved > burst >> STEP_SHIFT || updated == 0)
+        && share.updated.replace(updated, updated + elapsed)
+    {
+        share.used.set(used);
         let depth = (used / (burst / (HALVINGS << 8) + 1)).min(HALVINGS << 8);
         // Between two halvings, a straight line.
         let scaled = |units: u64| {

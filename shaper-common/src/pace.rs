@@ -84,6 +84,8 @@ impl Terms {
     pub const OPEN: u16 = 2;
     /// The burst is too short for a clock that moves once a tick.
     pub const PRECISE: u16 = 4;
+    /// The burst is the amount of a window.
+    pub const WINDOW: u16 = 8;
 
     #[inline(always)]
     pub fn is(&self, flag: u16) -> bool {
@@ -99,6 +101,8 @@ pub struct Pace {
     /// The credit at `since`.
     pub base: Word,
     pub terms: Terms,
+    /// The burst of the last terms that metered, for the next to go on from.
+    pub last_burst: i64,
 }
 
 impl Pace {

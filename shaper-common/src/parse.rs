@@ -111,9 +111,13 @@ pub fn thorough<E: Env>(env: &E, frame: &impl Frame<E>, packet: &mut Packet) -> 
         return control::of_link(frame, kind, network);
     };
 
+    let later = fragment.place & OFFSET_MASK != 0;
+    if later && packet.tuple.family == family::V6 {
+        // Reassembly goes by the first fragment's protocol alone (RFC 8200, 4.5).
+        packet.tuple.proto = UNKNOWN_PROTO;
+    }
     let portless = !has_ports(packet.tuple.proto) && packet.tuple.proto != UNKNOWN_PROTO;
     packet.tuple.portage = if portless { portage::NONE } else { portage::UNKNOWN };
-    let later = fragment.place & OFFSET_MASK != 0;
     if later {
         packet.transport = 0;
     } else if !portless {
@@ -123,7 +127,7 @@ pub fn thorough<E: Env>(env: &E, frame: &impl Frame<E>, packet: &mut Packet) -> 
             packet.opening = opening::HIDDEN;
         }
     }
-    if fragment.place != 0 && !portless {
+    if fragment.place != 0 {
         share_ports(env, &mut packet.tuple, fragment.id, later);
     }
     if later { None } else { control::of_ip(frame, packet) }
@@ -204,7 +208,7 @@ fn unwrap<E: Env>(frame: &impl Frame<E>, packet: &mut Packet) -> Option<u16> {
         };
         packet.network = (offset + length) as u16;
     }
-    packet.tuple.family = family::BURIED;
+    (packet.tuple.family, packet.opening) = (family::BURIED, opening::HIDDEN);
     None
 }
 
@@ -321,13 +325,14 @@ fn share_ports<E: Env>(env: &E, tuple: &mut Tuple, id: u32, later: bool) {
     const MARK: u64 = !0 << 40;
     let datagram = key::datagram(env.plan(), tuple, id);
     let entry: &Word = at(&env.shared().fragments, datagram);
-    if later {
-        let found = entry.get();
-        if found & MARK == datagram & MARK {
-            (tuple.ports, tuple.proto) = (found as u32, u16::from((found >> 32) as u8));
-            tuple.portage = portage::KNOWN;
-        }
-    } else if tuple.portage == portage::KNOWN {
-        entry.set(datagram & MARK | u64::from(tuple.proto) << 32 | u64::from(tuple.ports));
+    let (found, mark) = (entry.get(), datagram & MARK);
+    if !later {
+        let own = mark | u64::from(tuple.proto) << 32 | u64::from(tuple.ports);
+        // Of two first fragments that disagree, a host may keep either.
+        let is_clear = tuple.portage != portage::UNKNOWN && (found & MARK != mark || found == own);
+        entry.set(if is_clear { own } else { mark | !MARK });
+    } else if found & MARK == mark && found != mark | !MARK {
+        (tuple.ports, tuple.proto) = (found as u32, u16::from((found >> 32) as u8));
+        tuple.portage = if has_ports(tuple.proto) { portage::KNOWN } else { portage::NONE };
     }
 }

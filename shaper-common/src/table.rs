@@ -24,7 +24,11 @@ const RUSH: u64 = MILLISECOND;
 const FLOOD: u64 = SECOND;
 const DEEPEST: u64 = FLOOD + 200 * MILLISECOND;
 const SAMPLE_BITS: u32 = 5;
-const TRIES: u32 = 8;
+/// Places that a new key tries. In an overrun table, the last few may be taken from light keys.
+const TRIES: u32 = 12;
+const GENTLE_TRIES: u32 = 8;
+/// A prime above any capacity. Keys that came together go idle together, so the cursor skips about.
+const STRIDE: u64 = 2_654_435_761;
 /// A key that sends once a second must not look idle.
 const IDLE: u64 = 2 * SECOND;
 /// An owner that a CPU is rewriting.
@@ -65,6 +69,7 @@ impl Load {
     }
 
     /// Whether keys have lately gone without a bucket.
+    #[inline(always)]
     pub fn is_overrun(&self, now: u64) -> bool {
         self.is_flooded(now) || self.crowded.get() > now.saturating_sub(SECOND)
     }
@@ -81,7 +86,14 @@ pub struct Owner {
     /// The low half of its rule's salt.
     pub tag: Word<u32>,
     /// Its rule's `hold`, doubled, plus one if the key came in a rush.
-    pub hold: Word<u32>,
+    hold: Word<u32>,
+}
+
+impl Owner {
+    #[inline(always)]
+    pub fn set_hold(&self, seconds: u32, in_a_rush: bool) {
+        self.hold.set(seconds << 1 | u32::from(in_a_rush));
+    }
 }
 
 /// The filter has a bit for each group of keys that has a member in the table. After the bits come
@@ -164,7 +176,7 @@ pub fn admit(env: &impl Env, local: &mut Local, index: u64, key: u64) -> Option<
     let rule = env.plan().rule(index);
     owner.tuple.set(local.packet.tuple);
     owner.tag.set(rule.salt as u32);
-    owner.hold.set(rule.hold << 1 | u32::from(arrivals > now + RUSH));
+    owner.set_hold(rule.hold, arrivals > now + RUSH);
     if env.insert(key, &env.shared().blank) {
         recount(env, key, 1);
         owner.key.publish(key);
@@ -179,8 +191,10 @@ pub fn admit(env: &impl Env, local: &mut Local, index: u64, key: u64) -> Option<
 /// Claims a place that is free, or whose key can be spared.
 #[inline(always)]
 fn vacate<'a>(env: &'a impl Env, load: &Load, now: u64) -> Option<&'a Owner> {
+    let (places, overrun) = (env.plan().flows.into(), load.is_overrun(now));
     for attempt in steps(TRIES, TRIES) {
-        let owner = env.owner(load.cursor.add(1).checked_rem(env.plan().flows.into())? as u32)?;
+        let attempt = if overrun { attempt } else { 0 };
+        let owner = env.owner((load.cursor.add(1).checked_rem(places)? * STRIDE % places) as u32)?;
         let key = owner.key.get();
         let kept = key == CLAIMED
             || key != 0
@@ -216,7 +230,7 @@ fn spare(owner: &Owner, flow: &Flow, now: u64, attempt: u32) -> bool {
     } else {
         packets < 16 || attempt == TRIES - 1
     };
-    attempt >= TRIES / 2 && light && flow.dropped.packets.get() <= u64::from(packets == 0)
+    attempt >= GENTLE_TRIES && light && flow.dropped.packets.get() <= u64::from(packets == 0)
 }
 
 /// The least `hold` of a rule, in seconds.

@@ -15,7 +15,7 @@ use crate::{
     key,
     machine::{Word, at, same},
     packet::Packet,
-    plan::{Cost, RuleRef},
+    plan::{Cost, RuleRef, feature},
     state::{Local, Tally},
 };
 
@@ -71,10 +71,13 @@ pub fn mask(keys: u64, all_books: u32) -> u32 {
     if keys < FEWEST_KEYS { 0 } else { covering(keys as u32 / 2) & (all_books - 1) }
 }
 
-/// Each generation jumps the clock ahead, so that the vouchers of the last have expired.
+/// The step that is `ahead` of now. Each set of rules jumps the clock on, so that the vouchers of
+/// the last have expired.
 #[inline(always)]
-fn step(env: &impl Env, time: u64) -> u64 {
-    (time >> TIME_SHIFT) + (u64::from(env.plan().generation) << 10)
+fn step(env: &impl Env, now: u64, ahead: u64) -> u64 {
+    let plan = env.plan();
+    let sets = 2 * u64::from(plan.generation) + u64::from(plan.uses(feature::TRIAL) && now >= plan.trial_end);
+    ((now + ahead) >> TIME_SHIFT) + (sets << 10)
 }
 
 #[inline(always)]
@@ -119,14 +122,14 @@ impl Voucher {
     /// Issues a claimed voucher with tokens, which are `free` if no bucket gave them.
     #[inline(always)]
     pub fn lease(&self, env: &impl Env, now: u64, tokens: u64, free: bool) {
-        self.issue(env, now + LIFETIME, tokens | if free { FREE } else { LEASE });
+        self.issue(env, now, LIFETIME, tokens | if free { FREE } else { LEASE });
     }
 
     /// Issues a claimed voucher that refuses this cost and more for a time.
     #[inline(always)]
     pub fn refuse(&self, env: &impl Env, now: u64, time: u64, cost: u32) {
         if u64::from(cost) <= MOST && time != 0 {
-            self.issue(env, now + time.min(LIFETIME), DRY | u64::from(cost));
+            self.issue(env, now, time.min(LIFETIME), DRY | u64::from(cost));
         } else {
             self.release();
         }
@@ -139,8 +142,8 @@ impl Voucher {
     }
 
     #[inline(always)]
-    fn issue(&self, env: &impl Env, until: u64, content: u64) {
-        self.state.replace(CLAIMED, step(env, until) << EXPIRY_SHIFT | content);
+    fn issue(&self, env: &impl Env, now: u64, lasting: u64, content: u64) {
+        self.state.replace(CLAIMED, step(env, now, lasting) << EXPIRY_SHIFT | content);
     }
 }
 
@@ -170,7 +173,7 @@ pub fn spend(
     let name = cache::name(rule, key);
     let voucher = nearest(book(env, local, key)?, name);
     let state = voucher.state.get();
-    (voucher.name.get() == name && is_current(state, step(env, now))).then_some(())?;
+    (voucher.name.get() == name && is_current(state, step(env, now, 0))).then_some(())?;
     let (next, passes) = serve(state, &local.packet, rule.cost(&local.packet))?;
     voucher
         .state
@@ -186,20 +189,22 @@ pub fn claim<'a>(
     local: &mut Local,
     name: u64,
     wanted: bool,
-    now: u64,
+    most: u64,
 ) -> Option<&'a Voucher> {
     let book = book(env, local, name)?;
     let mut voucher = nearest(book, name);
     if voucher.name.get() != name {
         wanted.then_some(())?;
-        let step = step(env, now);
+        let step = step(env, local.time(), 0);
         voucher = book.iter().find(|voucher| !is_current(voucher.state.get(), step))?;
     }
     let state = voucher.state.get();
     (state != CLAIMED && voucher.state.replace(state, CLAIMED)).then_some(())?;
     let owner = voucher.name.get();
     voucher.name.set(name);
-    env.call(Step::Redeem, local, owner, state);
+    // Tokens from before a cut in the rate must not refill the smaller bucket.
+    let excess = if owner == name { (state & MOST).saturating_sub(most) } else { 0 };
+    env.call(Step::Redeem, local, owner, state - excess);
     if !wanted {
         voucher.release();
     }

@@ -73,12 +73,12 @@ impl Frame<Kernel> for Buffer {
         // The helper is a call, and needed only if more of the frame may be in other buffers.
         let length = self.linear.len();
         let whole = claimed == length || claimed != 0 && claimed < length && length <= PADDED;
-        // SAFETY: the context is the one that the kernel passed in.
-        packet.set_length(if whole {
-            length
+        if whole {
+            packet.set_length(length);
         } else {
-            unsafe { bpf_xdp_get_buff_len(self.context) as u32 }
-        });
+            // SAFETY: the context is the one that the kernel passed in.
+            packet.set_length(unsafe { bpf_xdp_get_buff_len(self.context) } as u32);
+        }
     }
 
     #[inline(always)]

@@ -23,7 +23,7 @@ use crate::{
     plan::Way,
     rules::{HookChoice, Limits, Rule, Source, quoted},
     snapshot::Hook,
-    store::{Backing, Store},
+    store::{Backing, Moved, Store},
 };
 
 pub struct Installed {
@@ -52,6 +52,8 @@ struct Swap<'a> {
     old: Side,
     new: Side,
     found: Option<Found>,
+    /// The new store, the old, and what is left to do once the swap is final.
+    stores: Option<(Store, Store, Moved)>,
 }
 
 impl Session {
@@ -69,12 +71,14 @@ impl Session {
             .collect();
 
         let mut retired = Vec::new();
-        for Swap { link, mut old, mut new, found } in swaps {
+        for Swap { link, mut old, mut new, found, stores } in swaps {
             if installed.is_err() {
                 if new.programs.iter().next().is_some() || old.programs.iter().next().is_some() {
                     warn(self.net.switch(link, new.fds(), old.fds()));
                 }
                 std::mem::swap(&mut old, &mut new);
+            } else if let Some((store, earlier, moved)) = stores {
+                store.settle(&earlier, moved);
             }
             retired.extend(old.programs.iter().map(|program| program.id));
             warn(self.tidy(link, &new, found.as_ref()));
@@ -113,7 +117,7 @@ impl Session {
             limits.rules.is_empty() && returning.is_none_or(|limits| limits.rules.is_empty());
 
         let old = Side { programs: std::mem::take(&mut live.programs), needs: shape.needs };
-        let mut swap = Swap { link, old, new: Side::default(), found };
+        let mut swap = Swap { link, old, new: Side::default(), found, stores: None };
         let result = if is_empty {
             self.net
                 .switch(link, swap.old.fds(), Hooks::default())
@@ -221,7 +225,7 @@ impl Session {
             let moved = store.take_over(&old, host::now);
             match self.net.switch(link, swap.old.fds(), swap.new.fds()) {
                 Ok(()) => {
-                    store.settle(&old, moved);
+                    swap.stores = Some((store, old, moved));
                     return Ok(Installed { hook: shape.hook(), why });
                 }
                 Err(error) => match error.downcast_ref::<NoNativeXdp>() {

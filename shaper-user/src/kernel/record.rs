@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::shape::Shape;
 use crate::{
     net::Found,
-    plan::{Generation, Roster, Seat, Summary},
+    plan::{self, Generation, Roster, Seat, Summary},
     rules::Limits,
     store::Store,
 };
@@ -83,7 +83,7 @@ impl Record {
 
     /// The index of the limits that are in force.
     pub fn active(&self, now: u64) -> usize {
-        self.kept.trial_end.is_some_and(|end| now >= end).into()
+        plan::active(self.kept.trial_end, now)
     }
 
     pub fn generation(&self) -> Option<Generation> {

@@ -10,7 +10,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use rustix::mount::{MountFlags, mount};
 
 use super::{maps::Map, sys};
@@ -77,6 +77,9 @@ pub fn pin_path(program: u32, map: &str) -> PathBuf {
 
 /// Lets any user read these frozen maps of a program.
 pub fn publish(program: u32, maps: &[(&str, &Map)]) -> Result<()> {
+    // Freezing stops system calls, but not a program that was given the map to read.
+    let sysctl = fs::read_to_string("/proc/sys/kernel/unprivileged_bpf_disabled")?;
+    ensure!(sysctl.trim() != "0", "any user may load BPF programs, and could write the maps with one");
     make_dir(PINS)?;
     if rustix::fs::statfs(PINS)?.f_type as u32 != BPF_FS_MAGIC {
         let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;

@@ -70,12 +70,15 @@ impl Session {
         let (live, now) = (self.live(link)?, host::now());
         let Some(record) = live.record() else { return Ok(None) };
         let limits = record.kept.limits[record.active(now)].clone();
+        let first = &record.kept.limits[0];
         let whole = match &record.placing {
             Some(placing) => {
                 live.current.iter().count() == live.programs.iter().count()
                     && placing.shape.missing(&live.current).next().is_none()
                     && self.net.queue_health(link, &placing.shape.needs)?.problems.is_empty()
                     && !limits.rules.is_empty()
+                    // A trial's hook and table stay until the next change.
+                    && (limits.hook, limits.max_flows) == (first.hook, first.max_flows)
             }
             None => false,
         };

@@ -16,14 +16,19 @@ use super::{
     Generation, Machine, Seat,
     terms::{between, peak_terms, rates, terms},
 };
-use crate::rules::{Limit, Rate, Source};
+use crate::rules::{Limit, Rate, Rule, Source};
 
-pub fn pace_index(roster: usize, position: usize) -> usize {
-    3 * (roster * MAX_RULES + position)
+/// The index of a rule's first pace. A rule that turns, and that a trial leaves as it is, keeps its
+/// paces when the trial ends: where its clock will then stand cannot be known.
+pub fn pace_index(generation: &Generation, roster: usize, position: usize) -> usize {
+    let rule = &generation.rosters[roster].limits.rules[position];
+    let turns = rule.limit.as_ref().is_some_and(|limit| limit.follow.is_some());
+    let is_same = |other: &Rule| turns && other.name == rule.name && other.limit == rule.limit;
+    3 * generation.rosters[0].limits.rules.iter().position(is_same).unwrap_or(roster * MAX_RULES + position)
 }
 
 pub(super) fn subscriber_paces(generation: &Generation, roster: usize) -> usize {
-    pace_index(2, 0) + if roster == 0 { 0 } else { roster * generation.subscriber_places() }
+    3 * 2 * MAX_RULES + if roster == 0 { 0 } else { roster * generation.subscriber_places() }
 }
 
 pub fn pace_count(generation: &Generation) -> usize {
@@ -64,24 +69,25 @@ impl Moment {
     fn of(pace: &Pace, time: u64) -> Self {
         Self {
             credit: pace.credit(time),
-            burst: pace.terms.burst,
+            burst: pace.last_burst,
             open: pace.terms.is(Terms::OPEN),
         }
     }
 }
 
 fn start(pace: &mut Pace, terms: Terms, from: Option<Moment>, time: u64) {
-    let is_window = terms.rate == Default::default();
     let credit = from.map_or(FIRST_CREDIT, |from| {
         let gift = match from {
             // Nothing was charged, so every bucket is full.
             Moment { open: true, .. } => terms.burst + terms.queue,
             // What a key has used of its window stays used.
-            _ if is_window => terms.burst - from.burst,
+            _ if terms.is(Terms::WINDOW) => terms.burst - from.burst,
             _ => 0,
         };
         from.credit.wrapping_add_signed(gift)
     });
+    let meters = !terms.is(Terms::OPEN | Terms::CLOSED);
+    pace.last_burst = from.filter(|_| !meters).map_or(terms.burst, |from| from.burst);
     pace.terms = terms;
     pace.since.set(time);
     pace.base.set(credit);
@@ -114,7 +120,7 @@ impl Predecessor {
             let Some(limit) = &rule.limit else { continue };
             found.rules.insert(
                 (seat.slot, seat.tag),
-                (pace_index(roster, position), limit.follow.is_some()),
+                (pace_index(generation, roster, position), limit.follow.is_some()),
             );
             for &key in seat.subscribers.iter().flatten() {
                 found.subscribers[key::index(key) as usize] = key;
@@ -170,7 +176,10 @@ impl Clocks<'_> {
             for (position, (rule, seat)) in roster.rules().enumerate() {
                 let Some(limit) = &rule.limit else { continue };
                 let (first, state) =
-                    (pace_index(index, position), &shared.rules[seat.slot as usize]);
+                    (pace_index(next, index, position), &shared.rules[seat.slot as usize]);
+                if first < 3 * index * MAX_RULES {
+ continue;
+}
                 let gauged = gauge_terms(limit, state.reading(), machine);
                 for (turn, rate) in rates(limit).into_iter().enumerate() {
                     let terms = gauged.unwrap_or_else(|| terms(limit, rate, None, machine));

@@ -140,7 +140,7 @@ impl Compiler<'_> {
                 batch: (above / 64 / u64::from(self.machine.cpus)).min(1 << 30),
                 counts,
                 slot: member.seat.slot as u16,
-                pace: pace_index(index, member.position) as u16,
+                pace: pace_index(self.generation, index, member.position) as u16,
             };
             set.watched |= target;
             plan.features |= feature::YIELDS;
@@ -201,7 +201,7 @@ impl Compiler<'_> {
             salt: seat.salts[way as usize],
             total: seat.total(way),
             overhead: limit.overhead.into(),
-            pace: pace_index(roster, position) as u32,
+            pace: pace_index(self.generation, roster, position) as u32,
             subscriber_paces: subscriber_paces(self.generation, roster) as u32,
             hold: terms::hold(limit),
             period: period.as_nanos() as u64,

@@ -12,7 +12,7 @@ use std::time::Duration;
 pub use self::{
     clocks::{Clocks, gauge_terms, pace_count, pace_index, turn_to},
     compile::{Compiled, compile, counted_by},
-    roster::{Generation, Roster, Seat},
+    roster::{Generation, Roster, Seat, active},
     summary::{GaugeMark, Reading, Summary, sum},
     terms::queue_for,
 };

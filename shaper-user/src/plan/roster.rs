@@ -2,11 +2,11 @@
 //!
 //! A rule keeps its place for as long as it keeps its name, and a subscriber likewise.
 
-use foldhash::{HashMap, HashSet};
+use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 use shaper_common::{SECOND, key, plan::SLOTS};
 
-use super::Way;
+use super::{Way, terms};
 use crate::rules::{Kind, Limit, Limits, Per, Rule};
 
 /// A new connection rule spends this long learning the UDP flows that are under way.
@@ -63,9 +63,8 @@ impl Generation {
         Self { number: 0, seeds, rosters: vec![Roster::default()], trial_end: None }
     }
 
-    /// The index of the roster that is in force.
     pub fn active(&self, now: u64) -> usize {
-        self.trial_end.is_some_and(|end| now >= end).into()
+        active(self.trial_end, now)
     }
 
     /// The rosters that are in force or are yet to be, in that order.
@@ -86,11 +85,17 @@ impl Generation {
         self.subscriber_keys().map(|key| key::index(key) as usize + 1).max().unwrap_or(0)
     }
 
-    /// The tags that its keys in the flow table bear.
-    pub fn table_tags(&self) -> HashSet<u32> {
-        let keyed =
-            self.rules().filter(|(rule, _)| rule.limit.as_ref().and_then(keyed_by).is_some());
-        keyed.flat_map(|(_, seat)| seat.salts.map(|salt| salt as u32)).collect()
+    /// The `hold` of its keys in the flow table, by the tag that they bear.
+    pub fn holds(&self) -> HashMap<u32, u32> {
+        let mut holds = HashMap::default();
+        for (rule, seat) in self.rules() {
+            let Some(limit) = rule.limit.as_ref().filter(|limit| keyed_by(limit).is_some()) else { continue };
+            for salt in seat.salts {
+                let longest = holds.entry(salt as u32).or_default();
+                *longest = terms::hold(limit).max(*longest);
+            }
+        }
+        holds
     }
 
     /// The generation that puts `limits` in force. `counted` gives what a slot has counted so far.
@@ -104,7 +109,7 @@ impl Generation {
     ) -> Self {
         let number = self.number + 1;
         let living = || self.living(now).flat_map(|(_, roster)| roster.rules());
-        let earlier = |name: &str| living().find(|(rule, _)| rule.name == name);
+        let earlier = |name: &str| living().filter(|(rule, _)| rule.name == name).min_by_key(|(rule, _)| rule.limit.is_none());
         // A trial on top of a trial still ends in the rules that were last kept.
         let fallback = trial_end.and(self.rosters.last());
 
@@ -125,7 +130,10 @@ impl Generation {
 
         let seats = limits.rules.iter().map(|rule| {
             let old = earlier(&rule.name);
+            // An `allow` rule has no clock for the buckets in its slot to go on from.
+            let restarts = |old: &Rule| old.limit.is_none() && rule.limit.is_some();
             let (slot, tag, baseline) = match old {
+                Some((old, seat)) if restarts(old) => (seat.slot, number, seat.baseline),
                 Some((_, seat)) => (seat.slot, seat.tag, seat.baseline),
                 None => {
                     let slot = slots.pop().expect("there are slots for two sets of rules");
@@ -149,6 +157,11 @@ impl Generation {
         let rosters = std::iter::once(roster).chain(fallback.cloned()).collect();
         Self { number, seeds: self.seeds, rosters, trial_end }
     }
+}
+
+/// The index of the roster that is in force.
+pub fn active(trial_end: Option<u64>, now: u64) -> usize {
+    trial_end.is_some_and(|end| now >= end).into()
 }
 
 /// What the limit's buckets in the flow table are keyed by, if it has any there.

@@ -7,7 +7,7 @@ use shaper_common::{
 };
 
 use super::{
-    Generation, Seat,
+    Generation, Seat, active,
     clocks::gauge_rate,
     terms::{per_second, rates},
 };
@@ -96,7 +96,7 @@ impl Summary {
     ) -> InterfaceStats {
         let [ingress, egress] = sum(counters, |cpu| &cpu.ways);
         let trial_left = self.trial_end.and_then(|end| end.checked_sub(now));
-        let entries = if trial_left.is_some() { self.rosters.first() } else { self.rosters.last() };
+        let entries = self.rosters.get(active(self.trial_end, now));
         let rules =
             entries.into_iter().flatten().map(|entry| entry.stats(counters, board, now, &reading));
         InterfaceStats {

@@ -81,14 +81,17 @@ pub(super) fn terms(limit: &Limit, rate: Rate, burst: Option<Size>, machine: Mac
         let span = units(rate.over(warm_up.period)) as f64 * 2.0 / (1.0 + warm_up.cold_factor);
         Ratio::new(warm::WARM.into(), (span as u128).max(warm::FEWEST_UNITS))
     });
+    // When a trial ends, no clock can be lined up with one that has turned meanwhile. So limits
+    // that turn and differ in any way have different serials, and a false debt is cleared.
+    let moving = limit.follow.as_ref().map(|_| format!("{limit:?}"));
     let rate = if limit.window { Ratio::default() } else { Ratio::new(earned, time) };
     Terms {
         rate,
         burst,
         queue,
         lease: lease.min(LONGEST_LEASE) as u32,
-        flags: if coarse { 0 } else { Terms::PRECISE },
-        serial: foldhash::quality::FixedState::default().hash_one((rate, queue, delays)) as u16,
+        flags: if coarse { 0 } else { Terms::PRECISE } | if limit.window { Terms::WINDOW } else { 0 },
+        serial: foldhash::quality::FixedState::default().hash_one((rate, queue, limit.peak, moving)) as u16,
         initial: if backlog > 0 { -backlog.min(queue) } else { initial },
         voucher: ((ahead >> shift(amount.kind)) as u64).min(voucher::MOST),
         gap: Ratio::new(time, earned),

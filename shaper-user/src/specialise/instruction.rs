@@ -210,6 +210,13 @@ pub fn decode(slots: &[bpf_insn]) -> Vec<Instruction> {
             high,
             target: 0,
         };
+        let is_v4 = match instruction.kind() {
+            Kind::Arithmetic => slot.off != 0,
+            Kind::Load => slot.code & 0xe0 != 0x60,
+            Kind::Jump => !instruction.is_wide(),
+            _ => false,
+        };
+        assert!(!is_v4, "the object must be built for version 3 of the instruction set");
         let distance = if instruction.kind() == Kind::Call { slot.imm } else { slot.off.into() };
         Instruction { target: (index + 1).wrapping_add_signed(distance as isize), ..instruction }
     };

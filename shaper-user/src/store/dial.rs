@@ -53,7 +53,7 @@ impl Store {
                     machine: self.machine,
                     shared: self.shared.clone(),
                     paces: self.paces.clone(),
-                    first_pace: plan::pace_index(index, position),
+                    first_pace: plan::pace_index(&self.generation, index, position),
                 })
             })
         })

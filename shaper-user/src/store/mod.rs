@@ -122,10 +122,12 @@ impl Store {
         let generation = self.generation.next(limits, now, trial_end, random, counted);
         let backing = self.backing;
 
-        let (old_tags, tags) = (self.generation.table_tags(), generation.table_tags());
-        let capacity = if tags.is_empty() { 0 } else { limits.max_flows };
-        let keeps_table =
-            capacity == self.table.capacity && (capacity == 0 || !tags.is_disjoint(&old_tags));
+        let (old_holds, holds) = (self.generation.holds(), generation.holds());
+        // One table serves a trial and the rules that come back after it.
+        let rosters = generation.rosters.iter().filter(|roster| !roster.seats.is_empty());
+        let capacity = rosters.map(|roster| roster.limits.max_flows).max().filter(|_| !holds.is_empty()).unwrap_or(0);
+        let has_keys = holds.keys().any(|tag| old_holds.contains_key(tag));
+        let keeps_table = capacity == self.table.capacity && (capacity == 0 || has_keys);
         let table = if keeps_table {
             self.table.clone()
         } else {
@@ -232,7 +234,7 @@ impl Store {
             to.passed.add(from.passed.get().plus(passed.negated()));
             to.dropped.add(from.dropped.get().plus(dropped.negated()));
         }
-        let tags = self.generation.table_tags();
+        let holds = self.generation.holds();
         if self.table.number != old.table.number {
             // Subscribers outlast a table, and so must what its vouchers have counted for them.
             for held in old.table.vouchers.iter().flatten().map(Voucher::unsettled) {
@@ -243,10 +245,11 @@ impl Store {
                     held.count(flow);
                 }
             }
-        } else if !old.generation.table_tags().is_subset(&tags) {
+        } else if old.generation.holds().iter().any(|(tag, hold)| holds.get(tag) != Some(hold)) {
             // The keys of rules that are gone can be evicted at once.
-            let orphans = self.table.owners.iter().filter(|owner| !tags.contains(&owner.tag.get()));
-            orphans.for_each(|owner| owner.hold.set(0));
+            for owner in self.table.owners.iter().filter(|owner| owner.key.get() != 0) {
+                owner.set_hold(holds.get(&owner.tag.get()).copied().unwrap_or(0), false);
+            }
         }
     }
 }

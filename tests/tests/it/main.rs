@@ -6,6 +6,7 @@
 
 mod attachment;
 mod bucket;
+mod changes;
 mod crowds;
 mod docs;
 mod fair;
