@@ -135,7 +135,14 @@ pub fn claimed<'a>(local: &'a mut Local, rule: RuleRef<'_>, key: u64) -> &'a mut
 
 /// Empties an entry for the key: the one that it has, or for a busy key one that has gone unused.
 #[inline(always)]
-pub fn claim(env: &impl Env, local: &mut Local, rule: RuleRef<'_>, key: u64, busy: bool, most: u32) -> bool {
+pub fn claim(
+    env: &impl Env,
+    local: &mut Local,
+    rule: RuleRef<'_>,
+    key: u64,
+    busy: bool,
+    most: u32,
+) -> bool {
     let (entry, mut side) = local.cache.nearest(rule, key);
     if entry.name == name(rule, key) {
         // Tokens from before a cut in the rate must not refill the smaller bucket.

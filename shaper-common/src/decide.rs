@@ -131,7 +131,8 @@ pub fn decide(env: &impl Env, local: &mut Local, index: u64, mut key: u64) -> Op
     let seen = flow.seen.get();
     let streak = if seen ^ now < CLOSE_TOGETHER { seen & BUSY } else { 0 };
     let idle = now.wrapping_sub(seen) as i64;
-    let cached = rule.has(feature::CACHED) && cache::claim(env, local, rule, key, streak == BUSY, terms.lease);
+    let cached = rule.has(feature::CACHED)
+        && cache::claim(env, local, rule, key, streak == BUSY, terms.lease);
     // A key that may be about to prove busy is left to do so.
     let wanted = !cached && (streak == 0 || streak == BUSY) && idle < ACTIVE;
     let voucher = if vouching {

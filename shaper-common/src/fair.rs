@@ -19,8 +19,11 @@ use crate::{
 const HALVINGS: u64 = 24;
 /// Under a full bucket the share is this many doublings above the rate, so a lone key loses none.
 const HEADROOM: u32 = 4;
-/// The share is worked out again each time that this part of the burst has been earned or used.
+/// The share is worked out again each time that this part of the burst has been earned.
 const STEP_SHIFT: u32 = 7;
+/// The most halvings in the time that the burst lasts. TCP comes in clumps, which dent the level
+/// for a moment, and the other keys must not starve meanwhile.
+const FASTEST_FALL: u64 = 8;
 const SMALLEST_BURST: i64 = 3;
 const FRAME: i64 = 1514;
 
@@ -31,8 +34,8 @@ pub struct Share {
     /// The credit clock of the keys' buckets.
     credit: Word,
     burst: Word,
-    /// How much of the total was used at the last update.
-    used: Word,
+    /// How many halvings the share is below its highest, in 256ths.
+    depth: Word,
 }
 
 /// The bucket of one key of a fair rule.
@@ -50,13 +53,12 @@ pub fn share<'a>(
     let (burst, elapsed) = (total.burst as u64, now.saturating_sub(updated));
     let earned = terms.rate.of(elapsed);
     let used = (total.burst - total.level().max(0)) as u64;
-    // Keys that burst together must not empty the total, so in its lower half a fall counts too.
-    let moved = if used > burst / 2 { earned.max(used.saturating_sub(share.used.get())) } else { earned };
-    if (moved > burst >> STEP_SHIFT || updated == 0)
-        && share.updated.replace(updated, updated + elapsed)
-    {
-        share.used.set(used);
-        let depth = (used / (burst / (HALVINGS << 8) + 1)).min(HALVINGS << 8);
+    if (earned > burst >> STEP_SHIFT || updated == 0) && share.updated.replace(updated, now) {
+        let wanted = used / (burst / (HALVINGS << 8) + 1);
+        let fall = earned / (burst / (FASTEST_FALL << 8) + 1);
+        let deepest = share.depth.get().max(u64::from(HEADROOM) << 8).saturating_add(fall);
+        let depth = wanted.min(deepest).min(HALVINGS << 8);
+        share.depth.set(depth);
         // Between two halvings, a straight line.
         let scaled = |units: u64| {
             let upper = (units.min(burst).min(1 << 58) << HEADROOM) >> (depth >> 8);
@@ -65,11 +67,13 @@ pub fn share<'a>(
         share.credit.add(scaled(earned));
         share.burst.set(scaled(burst).min(burst));
     }
+    // Keys that burst together must leave the last of the total to those that do not.
+    let own = if used > burst - burst / 8 { 0 } else { share.burst.get() as i64 };
     let frame = if rule.has(feature::PACKETS) { 1 } else { FRAME };
     let bucket = Bucket {
         spent: &flow.spent,
         credit: share.credit.get().wrapping_add(FIRST_CREDIT),
-        burst: (share.burst.get() as i64).max((SMALLEST_BURST * frame) << rule.shift()),
+        burst: own.max((SMALLEST_BURST * frame) << rule.shift()),
     };
     bucket.open(bucket.burst);
     // This clock too can wrap while a key is idle.

@@ -11,6 +11,7 @@ use bytemuck::Zeroable;
 use crate::{
     MILLISECOND, SECOND, decide,
     env::{Env, Step},
+    key,
     machine::{Word, at, steps},
     packet::Tuple,
     state::{Flow, Local},
@@ -27,8 +28,6 @@ const SAMPLE_BITS: u32 = 5;
 /// Places that a new key tries. In an overrun table, the last few may be taken from light keys.
 const TRIES: u32 = 12;
 const GENTLE_TRIES: u32 = 8;
-/// A prime above any capacity. Keys that came together go idle together, so the cursor skips about.
-const STRIDE: u64 = 2_654_435_761;
 /// A key that sends once a second must not look idle.
 const IDLE: u64 = 2 * SECOND;
 /// An owner that a CPU is rewriting.
@@ -191,10 +190,12 @@ pub fn admit(env: &impl Env, local: &mut Local, index: u64, key: u64) -> Option<
 /// Claims a place that is free, or whose key can be spared.
 #[inline(always)]
 fn vacate<'a>(env: &'a impl Env, load: &Load, now: u64) -> Option<&'a Owner> {
-    let (places, overrun) = (env.plan().flows.into(), load.is_overrun(now));
+    let (cursor, overrun) = (load.cursor.add(1), load.is_overrun(now));
     for attempt in steps(TRIES, TRIES) {
+        // Keys that came together are neighbours, and go idle together, so later tries skip about.
+        let place = if attempt == 0 { cursor } else { key::spread(cursor << 4 | attempt as u64) };
+        let owner = env.owner(place.checked_rem(env.plan().flows.into())? as u32)?;
         let attempt = if overrun { attempt } else { 0 };
-        let owner = env.owner((load.cursor.add(1).checked_rem(places)? * STRIDE % places) as u32)?;
         let key = owner.key.get();
         let kept = key == CLAIMED
             || key != 0

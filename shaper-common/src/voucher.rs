@@ -76,7 +76,8 @@ pub fn mask(keys: u64, all_books: u32) -> u32 {
 #[inline(always)]
 fn step(env: &impl Env, now: u64, ahead: u64) -> u64 {
     let plan = env.plan();
-    let sets = 2 * u64::from(plan.generation) + u64::from(plan.uses(feature::TRIAL) && now >= plan.trial_end);
+    let sets = 2 * u64::from(plan.generation)
+        + u64::from(plan.uses(feature::TRIAL) && now >= plan.trial_end);
     ((now + ahead) >> TIME_SHIFT) + (sets << 10)
 }
 

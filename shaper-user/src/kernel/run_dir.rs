@@ -79,7 +79,10 @@ pub fn pin_path(program: u32, map: &str) -> PathBuf {
 pub fn publish(program: u32, maps: &[(&str, &Map)]) -> Result<()> {
     // Freezing stops system calls, but not a program that was given the map to read.
     let sysctl = fs::read_to_string("/proc/sys/kernel/unprivileged_bpf_disabled")?;
-    ensure!(sysctl.trim() != "0", "any user may load BPF programs, and could write the maps with one");
+    ensure!(
+        sysctl.trim() != "0",
+        "any user may load BPF programs, and could write the maps with one"
+    );
     make_dir(PINS)?;
     if rustix::fs::statfs(PINS)?.f_type as u32 != BPF_FS_MAGIC {
         let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;

@@ -24,7 +24,12 @@ pub fn pace_index(generation: &Generation, roster: usize, position: usize) -> us
     let rule = &generation.rosters[roster].limits.rules[position];
     let turns = rule.limit.as_ref().is_some_and(|limit| limit.follow.is_some());
     let is_same = |other: &Rule| turns && other.name == rule.name && other.limit == rule.limit;
-    3 * generation.rosters[0].limits.rules.iter().position(is_same).unwrap_or(roster * MAX_RULES + position)
+    3 * generation.rosters[0]
+        .limits
+        .rules
+        .iter()
+        .position(is_same)
+        .unwrap_or(roster * MAX_RULES + position)
 }
 
 pub(super) fn subscriber_paces(generation: &Generation, roster: usize) -> usize {
@@ -67,11 +72,7 @@ struct Moment {
 
 impl Moment {
     fn of(pace: &Pace, time: u64) -> Self {
-        Self {
-            credit: pace.credit(time),
-            burst: pace.last_burst,
-            open: pace.terms.is(Terms::OPEN),
-        }
+        Self { credit: pace.credit(time), burst: pace.last_burst, open: pace.terms.is(Terms::OPEN) }
     }
 }
 
@@ -178,8 +179,8 @@ impl Clocks<'_> {
                 let (first, state) =
                     (pace_index(next, index, position), &shared.rules[seat.slot as usize]);
                 if first < 3 * index * MAX_RULES {
- continue;
-}
+                    continue;
+                }
                 let gauged = gauge_terms(limit, state.reading(), machine);
                 for (turn, rate) in rates(limit).into_iter().enumerate() {
                     let terms = gauged.unwrap_or_else(|| terms(limit, rate, None, machine));

@@ -89,7 +89,9 @@ impl Generation {
     pub fn holds(&self) -> HashMap<u32, u32> {
         let mut holds = HashMap::default();
         for (rule, seat) in self.rules() {
-            let Some(limit) = rule.limit.as_ref().filter(|limit| keyed_by(limit).is_some()) else { continue };
+            let Some(limit) = rule.limit.as_ref().filter(|limit| keyed_by(limit).is_some()) else {
+                continue;
+            };
             for salt in seat.salts {
                 let longest = holds.entry(salt as u32).or_default();
                 *longest = terms::hold(limit).max(*longest);
@@ -109,7 +111,11 @@ impl Generation {
     ) -> Self {
         let number = self.number + 1;
         let living = || self.living(now).flat_map(|(_, roster)| roster.rules());
-        let earlier = |name: &str| living().filter(|(rule, _)| rule.name == name).min_by_key(|(rule, _)| rule.limit.is_none());
+        let earlier = |name: &str| {
+            living()
+                .filter(|(rule, _)| rule.name == name)
+                .min_by_key(|(rule, _)| rule.limit.is_none())
+        };
         // A trial on top of a trial still ends in the rules that were last kept.
         let fallback = trial_end.and(self.rosters.last());
 

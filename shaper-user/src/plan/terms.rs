@@ -90,8 +90,10 @@ pub(super) fn terms(limit: &Limit, rate: Rate, burst: Option<Size>, machine: Mac
         burst,
         queue,
         lease: lease.min(LONGEST_LEASE) as u32,
-        flags: if coarse { 0 } else { Terms::PRECISE } | if limit.window { Terms::WINDOW } else { 0 },
-        serial: foldhash::quality::FixedState::default().hash_one((rate, queue, limit.peak, moving)) as u16,
+        flags: if coarse { 0 } else { Terms::PRECISE }
+            | if limit.window { Terms::WINDOW } else { 0 },
+        serial: foldhash::quality::FixedState::default().hash_one((rate, queue, limit.peak, moving))
+            as u16,
         initial: if backlog > 0 { -backlog.min(queue) } else { initial },
         voucher: ((ahead >> shift(amount.kind)) as u64).min(voucher::MOST),
         gap: Ratio::new(time, earned),

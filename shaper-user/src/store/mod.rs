@@ -125,7 +125,11 @@ impl Store {
         let (old_holds, holds) = (self.generation.holds(), generation.holds());
         // One table serves a trial and the rules that come back after it.
         let rosters = generation.rosters.iter().filter(|roster| !roster.seats.is_empty());
-        let capacity = rosters.map(|roster| roster.limits.max_flows).max().filter(|_| !holds.is_empty()).unwrap_or(0);
+        let capacity = rosters
+            .map(|roster| roster.limits.max_flows)
+            .max()
+            .filter(|_| !holds.is_empty())
+            .unwrap_or(0);
         let has_keys = holds.keys().any(|tag| old_holds.contains_key(tag));
         let keeps_table = capacity == self.table.capacity && (capacity == 0 || has_keys);
         let table = if keeps_table {

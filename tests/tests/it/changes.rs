@@ -22,7 +22,8 @@ fn change(rig: &mut Rig, keys: &str) -> Result<()> {
 
 #[test]
 fn a_spell_of_another_kind_of_rule_leaves_no_debt() -> Result<()> {
-    for spell in ["per = 'total'; rate = '0'", "per = 'total'; rate = 'unlimited'", "allow = true"] {
+    for spell in ["per = 'total'; rate = '0'", "per = 'total'; rate = 'unlimited'", "allow = true"]
+    {
         let mut rig = one_rule("per = 'total'; rate = '100pps'; burst = '300packets'")?;
         assert_eq!(rig.admitted(&frame(1), 400)?, 300);
         change(&mut rig, spell)?;
@@ -80,7 +81,9 @@ fn a_rule_that_stops_yielding_during_a_trial_goes_on_after_it() -> Result<()> {
     let Pair { client, server } = Pair::new()?;
     let attach = |flags: &str| server.shaper(&format!("attach --iface {IFACE} {flags}"));
     attach("--name high --dport 1 --rate unlimited")?;
-    attach("--name low --dport 9000 --rate 200pps --min-rate 1pps --yield-to high --yield-above 10pps")?;
+    attach(
+        "--name low --dport 9000 --rate 200pps --min-rate 1pps --yield-to high --yield-above 10pps",
+    )?;
     let receiver = Receiver::bind(&server, 9000)?;
     let busy = Sender::new(&client, (SERVER, 1))?.start(1e6, ms(1000));
     let steady = Sender::new(&client, (SERVER, 9000))?.start(1e6, ms(7500));
@@ -90,6 +93,11 @@ fn a_rule_that_stops_yielding_during_a_trial_goes_on_after_it() -> Result<()> {
     let sent = join(steady)?;
 
     let late = receiver.finish()?.between(sent.start + ms(4000), sent.start + ms(9000));
-    assert!(late.packets() as f64 >= 0.9 * sent.packets as f64 * 3.5 / 7.5, "{} of {}", late.packets(), sent.packets);
+    assert!(
+        late.packets() as f64 >= 0.9 * sent.packets as f64 * 3.5 / 7.5,
+        "{} of {}",
+        late.packets(),
+        sent.packets
+    );
     Ok(())
 }

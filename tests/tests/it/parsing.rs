@@ -111,6 +111,29 @@ fn later_fragments_are_charged_to_the_first_ones_flow() -> Result<()> {
 }
 
 #[test]
+fn a_later_fragment_cannot_leave_its_limit() -> Result<()> {
+    const NEXT_HEADER: usize = packet::ETHERNET + 40;
+    let rig = load(HOOKS[0], &rule("proto = ['udp']; dport = [9000]; rate = '0'"))?;
+    let mut disguised = fragment(&v6(4000), 7, 64);
+    disguised[NEXT_HEADER] = 59;
+    assert!(!rig.passes(&fragment(&v6(4000), 7, 0))? && !rig.passes(&disguised)?);
+
+    let elsewhere = packet::udp("10.0.0.1:4000", "10.0.0.2:53", 100);
+    assert!(!rig.passes(&fragment(&v4(4000), 7, 0))?);
+    assert!(rig.passes(&fragment(&elsewhere, 7, 0))?);
+    assert!(!rig.passes(&fragment(&v4(4000), 7, 64))?, "a second first fragment renamed the rest");
+    Ok(())
+}
+
+#[test]
+fn more_tags_than_are_followed_do_not_hide_a_new_connection() -> Result<()> {
+    let rig = load(HOOKS[0], &rule("per = 'total'; rate = '1conn/h'"))?;
+    let syn = packet::tcp("10.0.0.1:4000", "10.0.0.2:443", packet::Flags::Syn, 60);
+    assert_eq!(rig.admitted(&(0..20).fold(syn, |frame, _| packet::vlan(&frame, 0)), 5)?, 1);
+    Ok(())
+}
+
+#[test]
 fn unknown_ports_match_a_limit_and_never_an_allow() -> Result<()> {
     let limits =
         rule("name = 'open'; dport = [9000]; allow = true") + &rule("dport = [53]; rate = '0'");
