@@ -83,7 +83,8 @@ fn plain_transport<E: Env>(
     (!control::may_be_dhcp(&packet.tuple)).then_some(())
 }
 
-/// Parses any frame, and returns its class of control traffic.
+/// Parses any frame, and returns its class of control traffic. Where it claims to end is left in
+/// `packet.bytes`.
 #[inline(always)]
 pub fn thorough<E: Env>(env: &E, frame: &impl Frame<E>, packet: &mut Packet) -> Option<Class> {
     // Field by field: BPF would clear the whole of it one byte at a time.
@@ -91,7 +92,7 @@ pub fn thorough<E: Env>(env: &E, frame: &impl Frame<E>, packet: &mut Packet) -> 
     (tuple.src[0], tuple.dst[0], tuple.ports, tuple.proto, tuple.family) =
         (0, 0, 0, 0, family::NONE);
     (packet.transport, packet.opening, packet.tunnelled) = (0, opening::NO, 0);
-    packet.vlan = frame.stripped_vlan();
+    (packet.vlan, packet.bytes) = (frame.stripped_vlan(), 0);
     let kind = unwrap(frame, packet)?;
     let network = usize::from(packet.network);
     let fragment = if kind == IPV4 {
@@ -99,12 +100,12 @@ pub fn thorough<E: Env>(env: &E, frame: &impl Frame<E>, packet: &mut Packet) -> 
         if ip.version() != 4 || usize::from(ip.ihl()) < Ipv4Hdr::LEN {
             return None;
         }
-        ipv4(ip, &mut packet.tuple);
+        packet.bytes = network as u32 + ipv4(ip, &mut packet.tuple);
         packet.transport = packet.network + u16::from(ip.ihl());
         let id = u32::from(load::<u16, 2>(&ip.id)) | u32::from(ip.proto) << 16;
         Fragment { id, place: load_be16(&ip.frags) & (OFFSET_MASK | MORE_FRAGMENTS) }
     } else if kind == IPV6 {
-        ipv6(frame.header(network)?, &mut packet.tuple)?;
+        packet.bytes = network as u32 + ipv6(frame.header(network)?, &mut packet.tuple)?;
         packet.transport = packet.network + Ipv6Hdr::LEN as u16;
         extensions(frame, packet)
     } else {

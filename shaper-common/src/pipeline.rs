@@ -105,7 +105,8 @@ impl<E: Env> Pass<'_, E> {
             return false;
         }
         let class = frame.dissect(self.env, self.local);
-        frame.measure(&mut self.local.packet, 0);
+        let claimed = self.local.packet.bytes;
+        frame.measure(&mut self.local.packet, claimed);
         let protected = class != 0 && self.call(Step::Protect, class, 0) != 0;
         let totals = Self::totals(self.counters, self.env.plan().way);
         if protected {

@@ -128,6 +128,20 @@ impl Host {
             .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     }
 
+    /// Opens a socket on a port that an earlier one may still hold: a process that another test is
+    /// starting has a copy of every descriptor until its `exec`.
+    pub fn bind<T: Send>(&self, bind: impl Fn() -> std::io::Result<T> + Sync) -> Result<T> {
+        let mut socket = None;
+        crate::wait_for("the port", || match self.enter(&bind) {
+            Err(error) if error.kind() == std::io::ErrorKind::AddrInUse => Ok(false),
+            result => {
+                socket = Some(result?);
+                Ok(true)
+            }
+        })?;
+        socket.context("no socket")
+    }
+
     /// Starts a thread inside.
     pub fn spawn<T: Send + 'static>(
         &self,

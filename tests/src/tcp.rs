@@ -36,7 +36,7 @@ struct Counts {
 
 impl Sink {
     pub fn listen(host: &Host, port: u16) -> Result<Self> {
-        let listener = host.enter(|| TcpListener::bind((Ipv6Addr::UNSPECIFIED, port)))?;
+        let listener = host.bind(|| TcpListener::bind((Ipv6Addr::UNSPECIFIED, port)))?;
         net::listen(&listener, 4096)?;
         let counts = Arc::new(Counts::default());
         let (acceptor, shared) = (listener.try_clone()?, Arc::clone(&counts));

@@ -61,7 +61,7 @@ impl Sender {
         to: impl Into<SocketAddr>,
     ) -> Result<Self> {
         let from = from.into();
-        let socket = host.enter(|| UdpSocket::bind(from))?;
+        let socket = host.bind(|| UdpSocket::bind(from))?;
         sockopt::set_socket_send_buffer_size_force(&socket, SOCKET_BUFFER)?;
         Ok(Self { socket, to: to.into(), frame: 1000 })
     }
@@ -158,7 +158,7 @@ pub struct Receiver {
 
 impl Receiver {
     pub fn bind(host: &Host, port: u16) -> Result<Self> {
-        let socket = host.enter(|| UdpSocket::bind((Ipv6Addr::UNSPECIFIED, port)))?;
+        let socket = host.bind(|| UdpSocket::bind((Ipv6Addr::UNSPECIFIED, port)))?;
         sockopt::set_socket_recv_buffer_size_force(&socket, SOCKET_BUFFER)?;
         socket.set_read_timeout(Some(Duration::from_millis(100)))?;
         // There is no datagram to ask about yet: this only switches stamping on.

@@ -67,7 +67,27 @@ impl Guest {
     }
 
     /// Boots, runs `command` in `folder`, hands over each line it prints, and returns its status.
+    ///
+    /// When it emulates two CPUs, QEMU can miss that the kernel has patched its own
+    /// code, and the guest dies on the breakpoint that the patching uses. It is then started again.
     pub fn run(&self, command: &[String], folder: &Path, mut each: impl FnMut(&str)) -> Result<u8> {
+        for _ in 0..2 {
+            match self.run_once(command, folder, &mut each) {
+                Err(error) if format!("{error:#}").contains("int3: 0000") => {
+                    eprintln!("the emulator crashed the guest, which starts again");
+                }
+                result => return result,
+            }
+        }
+        self.run_once(command, folder, each)
+    }
+
+    fn run_once(
+        &self,
+        command: &[String],
+        folder: &Path,
+        mut each: impl FnMut(&str),
+    ) -> Result<u8> {
         let work = tempfile::tempdir()?;
         let work = work.path();
         let words: Vec<_> = command.iter().map(|word| quoted(word)).collect();

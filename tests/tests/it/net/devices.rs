@@ -76,8 +76,7 @@ impl Path {
 /// Both ports are open, so only shaper can be the one that answers.
 fn is_rejected(Pair { client, server }: &Pair, to: IpAddr) -> Result<()> {
     let (to, any) = (SocketAddr::new(to, PORT), Ipv6Addr::UNSPECIFIED);
-    let (_tcp, _udp) =
-        (Sink::listen(server, PORT)?, server.enter(|| UdpSocket::bind((any, PORT)))?);
+    let (_tcp, _udp) = (Sink::listen(server, PORT)?, server.bind(|| UdpSocket::bind((any, PORT)))?);
     let connect = client.enter(|| TcpStream::connect_timeout(&to, PATIENCE));
     let refused = connect.as_ref().is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused);
     ensure!(refused, "TCP: {connect:?}");
