@@ -40,33 +40,29 @@ pub struct Args {
 pub fn run(args: Args) -> Result<()> {
     let config = Config::load(&args.file)?;
     let Args { iface, dry_run, prune, trial, .. } = args;
-    let options = Options { interface: iface.as_deref(), dry_run, prune, trial: trial.time };
-    options.check(&config)?;
+    if iface.is_none() && config.is_nameless() {
+        refuse!("the file has no [[interface]]; add one, or name it with --iface");
+    }
+    let options = Options {
+        interface: iface.as_deref(),
+        dry_run,
+        prune,
+        trial: trial.time,
+        uncovered: false,
+    };
     let report = apply(&mut Session::open()?, &config, options)?;
     Ok(write!(io::stdout(), "{report}")?)
 }
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Options<'a> {
-    /// Change only this interface, which the file must cover.
+    /// Change only this interface.
     pub interface: Option<&'a str>,
+    /// The file need not cover that interface, which then loses the rules of earlier files.
+    pub uncovered: bool,
     pub dry_run: bool,
     pub prune: bool,
     pub trial: Option<Duration>,
-}
-
-impl Options<'_> {
-    fn check(&self, config: &Config) -> Result<(), Invalid> {
-        match self.interface {
-            None if config.is_nameless() => {
-                refuse!("the file has no [[interface]]; add one, or name it with --iface")
-            }
-            Some(name) if !config.covers(name) => {
-                refuse!("the file has no rules for {}", quoted(name))
-            }
-            _ => Ok(()),
-        }
-    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -154,7 +150,14 @@ impl fmt::Display for Report {
 /// Puts a file's rules in force on every interface or on none. An interface that has them already
 /// is not touched.
 pub fn apply(session: &mut Session, config: &Config, options: Options<'_>) -> Result<Report> {
-    options.check(config)?;
+    // The kernel knows an interface by its alternative names too, as `attach` does.
+    let mut real_name = |name: &str| session.link(name).ok().map(|link| link.name);
+    let config = &config.with_names(&mut real_name);
+    if let Some(name) = options.interface.filter(|_| !options.uncovered)
+        && !config.covers(real_name(name).as_deref().unwrap_or(name))
+    {
+        refuse!("the file has no rules for {}", quoted(name));
+    }
     let links = change::links(session, options.interface)?;
     let mut report = Report::default();
     let mut changes: Vec<(Link, Limits)> = Vec::new();

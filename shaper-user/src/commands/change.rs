@@ -17,7 +17,7 @@ pub(super) struct Edit {
     session: Session,
     link: Link,
     pub limits: Limits,
-    on_trial: bool,
+    trial_left: Option<Duration>,
 }
 
 impl Edit {
@@ -25,9 +25,9 @@ impl Edit {
         let mut session = Session::open()?;
         let link = session.link(interface)?;
         let in_force = session.in_force(&link)?;
-        let on_trial = in_force.as_ref().is_some_and(|now| now.trial_left.is_some());
+        let trial_left = in_force.as_ref().and_then(|now| now.trial_left);
         let limits = in_force.map(|now| now.limits).unwrap_or_default();
-        Ok(Self { session, link, limits, on_trial })
+        Ok(Self { session, link, limits, trial_left })
     }
 
     pub fn interface(&self) -> String {
@@ -55,12 +55,15 @@ impl Edit {
     /// Puts the edited rules in force, and lets other commands go ahead.
     pub fn commit(self, trial: Option<Duration>) -> Result<Done> {
         let interface = self.interface();
-        let Self { mut session, link, limits, on_trial } = self;
+        let Self { mut session, link, limits, trial_left } = self;
         limits.validate()?;
+        // Only `confirm` keeps a trial: some other change must not make a lock-out last.
+        let running = trial_left.filter(|_| !limits.rules.is_empty());
+        let trial = trial.or(running.map(|left| Duration::from_secs(left.as_secs().max(1))));
         let changes = [(link, limits)];
         let installed = install(&mut session, &changes, trial)?.pop();
         let [(_, limits)] = changes;
-        Ok(Done { interface, limits, installed, trial, ended_trial: on_trial && trial.is_none() })
+        Ok(Done { interface, limits, installed, trial })
     }
 }
 
@@ -70,7 +73,6 @@ pub(super) struct Done {
     pub limits: Limits,
     installed: Option<Installed>,
     trial: Option<Duration>,
-    ended_trial: bool,
 }
 
 impl Done {
@@ -94,8 +96,6 @@ impl Done {
     pub fn conclude(&self, out: &mut impl Write) -> Result<()> {
         if let Some(time) = self.trial {
             writeln!(out, "{}", trial_notice(time))?;
-        } else if self.ended_trial && !self.limits.rules.is_empty() {
-            writeln!(out, "the trial on {} is over, and its rules stay", self.interface)?;
         }
         Ok(())
     }

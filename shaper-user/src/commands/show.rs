@@ -18,12 +18,13 @@ use crate::{
 
 /// A longer table would scroll the rules off a terminal.
 const ROWS_ON_A_TERMINAL: usize = 50;
+const HEADING: &str = "# Written by `shaper show --output`, which may replace it.\n\n";
 
 /// Print the rules in force, as a file that `apply` finds unchanged
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   sudo shaper show
-  sudo shaper show --output /etc/shaper")]
+  sudo shaper show --output saved")]
 pub struct Args {
     /// Only this interface
     #[arg(short, long, value_name = "IF")]
@@ -117,7 +118,13 @@ fn save(found: &Found, folder: &Path) -> Result<Vec<PathBuf>> {
         files.push((folder.join(&name), table.to_csv()));
         name
     });
-    files.push((folder.join("shaper.toml"), text));
+    let path = folder.join("shaper.toml");
+    if fs::read(&path).is_ok_and(|old| !old.starts_with(HEADING.as_bytes())) {
+        bail!(
+            "{path:?} was not written by `show`, and may hold more than is in force; choose another folder"
+        );
+    }
+    files.push((path, HEADING.to_owned() + &text));
 
     fs::create_dir_all(folder).with_context(|| format!("cannot make {folder:?}"))?;
     let write = |(path, text): &(PathBuf, String)| {

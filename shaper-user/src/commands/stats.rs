@@ -6,7 +6,7 @@ use std::{
 
 use anyhow::{Result, ensure};
 
-use crate::{kernel, rules::units, views};
+use crate::{kernel, rules::units, snapshot::Snapshot, views};
 
 /// Show what the limits pass and drop
 ///
@@ -49,6 +49,8 @@ pub fn run(args: Args) -> Result<()> {
         let snapshot = kernel::snapshot(interface)?;
         if args.json {
             views::json(&snapshot, &mut out)?;
+        } else if let Some(name) = interface.filter(|_| snapshot == Snapshot::default()) {
+            writeln!(out, "no limits are in force on {}", views::text::escaped(name))?;
         } else {
             let gap = if args.interval.is_some() { "\n" } else { "" };
             write!(out, "{}{gap}", views::table(&snapshot))?;

@@ -50,6 +50,7 @@ fn upgrade(session: &mut Session, link: Link) -> Result<bool> {
         in_force.trial_left.is_none(),
         "a trial is running; upgrade after it is confirmed or over"
     );
+    let has_rules = !in_force.limits.rules.is_empty();
     change::install(session, &[(link, in_force.limits)], None)?;
-    Ok(true)
+    Ok(has_rules)
 }

@@ -67,7 +67,12 @@ impl Session {
         let mut swaps = Vec::new();
         let installed: Result<Vec<_>> = changes
             .iter()
-            .map(|(link, limits)| self.swap(link, limits, trial, &mut swaps))
+            .map(|(link, limits)| match self.swap(link, limits, trial, &mut swaps) {
+                Err(error) if changes.len() > 1 => {
+                    Err(error.context(link.name.escape_debug().to_string()))
+                }
+                result => result,
+            })
             .collect();
 
         let mut retired = Vec::new();

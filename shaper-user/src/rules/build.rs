@@ -4,8 +4,8 @@ use std::{ops::RangeInclusive, str::FromStr, sync::Arc};
 
 use super::{
     Columns, DEFAULT_COLD_FACTOR, Direction, Files, Follow, GaugeSpec, HookChoice, Invalid, Key,
-    Limit, Limits, Matches, Origin, Over, Per, Problem, Rate, Rule, Set, Settings, Source, Table,
-    WarmUp, Word, lists, quoted, text, units, validate, words,
+    Kind, Limit, Limits, Matches, Origin, Over, Per, Problem, Rate, Rule, Set, Settings, Size,
+    Source, Table, WarmUp, Word, lists, quoted, text, units, validate, words,
 };
 use crate::refuse;
 
@@ -111,6 +111,10 @@ impl Parser<'_> {
             self.problems.push(Problem::new(Key::Rate, message));
         }
         let default = Limit::new(self.get(Key::Rate, str::parse).unwrap_or(Rate::ZERO));
+        let sizes = [Key::Burst, Key::Initial].map(|key| self.settings.text(key)?.parse().ok());
+        let in_connections = sizes
+            .iter()
+            .any(|size| matches!(size, Some(Size::Amount(size)) if size.kind == Kind::Connections));
         let length = |most| move |text: &str| number(text.trim().trim_start_matches('/'), 0..=most);
         Limit {
             per: self.get(Key::Per, Per::from_word).unwrap_or(default.per),
@@ -118,7 +122,12 @@ impl Parser<'_> {
             prefix6: self.get(Key::Prefix6, length(128)).unwrap_or(default.prefix6),
             table: self.table(),
             fair: self.get(Key::Fair, fair).flatten(),
-            rate: default.rate,
+            // A bare 0 beside a size in connections refuses new ones, and cuts none that run.
+            rate: if default.rate == Rate::ZERO && in_connections {
+                Rate::zero(Kind::Connections)
+            } else {
+                default.rate
+            },
             burst: self.get(Key::Burst, str::parse),
             initial: self.get(Key::Initial, str::parse),
             peak: self.get(Key::Peak, str::parse),

@@ -50,6 +50,20 @@ impl Config {
         self.sections.iter().any(|section| section.covers(interface))
     }
 
+    /// The same, with each name that is not a pattern replaced by what `rename` knows it as.
+    pub fn with_names(&self, mut rename: impl FnMut(&str) -> Option<String>) -> Self {
+        let mut sections = self.sections.clone();
+        for name in sections.iter_mut().filter_map(|section| section.name.as_mut()) {
+            let renamed = Some(name.as_str())
+                .filter(|name| Pattern::escape(name) == *name)
+                .and_then(&mut rename);
+            if let Some(Ok(renamed)) = renamed.map(|name| Pattern::new(&Pattern::escape(&name))) {
+                *name = renamed;
+            }
+        }
+        Self { sections }
+    }
+
     /// Whether the file leaves it to the command to name the interface.
     pub fn is_nameless(&self) -> bool {
         self.sections.iter().any(|section| section.name.is_none())

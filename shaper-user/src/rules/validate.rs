@@ -122,6 +122,11 @@ fn combinations(limit: &Limit, problems: &mut Vec<Problem>) {
             "an unlimited `rate`, which only counts",
         ),
     ];
+    if kind == Kind::Connections && limit.per == Per::Flow && !limit.rate.is_zero() {
+        let message = "a rate of connections limits nothing with `per` flow, as each flow starts \
+                       once; set `per` to src, dst or total";
+        problems.push(Problem::new(Key::Rate, message));
+    }
     for (holds, keys, other) in clashes {
         problems.extend(keys.iter().filter(|&&key| holds && given(key)).map(|&k| clash(k, other)));
     }

@@ -144,10 +144,8 @@ impl Keeper {
     }
 
     fn adopt(&self, name: &str) -> Result<(), String> {
-        if !self.config.covers(name) {
-            return Ok(());
-        }
-        let options = Options { interface: Some(name), ..Options::default() };
+        // One that was renamed out of the file still has the file's rules.
+        let options = Options { interface: Some(name), uncovered: true, ..Options::default() };
         let report =
             Session::open().and_then(|mut session| apply(&mut session, &self.config, options));
         report.map(|report| log_changes(&report)).map_err(|error| format!("{error:#}"))

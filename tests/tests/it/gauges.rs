@@ -151,7 +151,7 @@ fn a_gauge_that_hangs_or_panics_holds_up_no_other() -> Result<()> {
 #[test]
 fn the_example_of_a_custom_gauge_works() -> Result<()> {
     let host = Host::new()?;
-    let rules = "[[interface]]\nname = 'lo'\n[[interface.rule]]\nrate = '100conn/s'\n\
+    let rules = "[[interface]]\nname = 'lo'\n[[interface.rule]]\nper = 'total'\nrate = '100conn/s'\n\
                  min-rate = '10conn/s'\ngauge = 'custom:backlog'\ngauge-low = 1\ngauge-high = 3";
     host.write("rules.toml", rules)?;
     fs::create_dir(host.dir().join("spool"))?;

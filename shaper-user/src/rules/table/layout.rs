@@ -111,7 +111,21 @@ impl Layout {
                 "the row has more cells than the header; quote a cell that holds {delimiter:?}"
             );
         }
+        if record.as_slice().contains('\n') && record.iter().any(|cell| self.swallows_a_row(cell)) {
+            refuse!("a quote opens here and takes in the rows below; close it or remove it");
+        }
         Ok(Some(self.columns.map(|at| at.and_then(|at| record.get(at)).map_or("", bare))))
+    }
+
+    /// A cell may hold several lines, but not one that is itself a subscriber's row.
+    fn swallows_a_row(&self, cell: &str) -> bool {
+        cell.lines().skip(1).any(|line| {
+            let cells =
+                line.split(char::from(self.delimiter)).map(bare).filter(|cell| !cell.is_empty());
+            let (addresses, others): (Vec<_>, Vec<_>) =
+                cells.partition(|cell| lists::addresses(cell, &mut Vec::new()).is_ok());
+            !addresses.is_empty() && others.len() >= 2
+        })
     }
 }
 

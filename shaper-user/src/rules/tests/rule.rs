@@ -179,3 +179,10 @@ fn a_change_forgets_only_the_keys_that_it_leaves_with_no_use() {
     let changed = settings.rule(Origin::File, Files::Forbidden);
     assert_eq!(changed, Ok(rule("rate=1mbit burst=1s over=reject").unwrap()));
 }
+
+#[test]
+fn a_limit_on_connections_needs_a_key_that_has_several() {
+    assert_refused(parse_rule("rate = '10conn/s'"), "set `per` to src, dst or total");
+    let closed = parse_rule("rate = '0'\nburst = '10conn'").unwrap();
+    assert_eq!(closed.limit.unwrap().kind(), crate::rules::Kind::Connections);
+}

@@ -95,3 +95,14 @@ fn a_table_and_its_rule_count_the_same_thing() {
     assert_eq!(rule("unlimited").unwrap().limit.unwrap().kind(), Kind::Packets);
     assert_refused(rule("1mbit"), "`table` is in packets, but the rate is in bits");
 }
+
+#[test]
+fn a_stray_quote_does_not_swallow_the_rows_below() {
+    let table = |note: &str| {
+        read(&format!(
+            "name,address,rate,note\na,10.0.0.1,1mbit,{note}\nb,10.0.0.2,1mbit,\nc,10.0.0.3,1mbit,\"x\"\n"
+        ))
+    };
+    assert_refused(table("\"5 inch"), "line 2: a quote opens here");
+    assert_eq!(table("\"two\nlines, of 10.0.0.9\"").unwrap().subscribers.len(), 3);
+}

@@ -134,3 +134,34 @@ fn check_needs_no_privilege_and_no_interface() -> Result<()> {
     assert_says(&host.shaper_as_nobody("check shaper.toml")?.success()?, "valid: 1 rule\n");
     Ok(())
 }
+
+#[test]
+fn a_file_may_use_an_alternative_name() -> Result<()> {
+    let host = host_with(&["eth0"])?;
+    host.run("ip link property add dev eth0 altname enp1s0")?;
+    host.write("shaper.toml", file(&["enp1s0/a"]))?;
+    for command in ["apply shaper.toml", "apply shaper.toml --iface enp1s0"] {
+        host.shaper(command)?;
+        assert_eq!(names(&host, "eth0")?, ["a"]);
+    }
+    Ok(())
+}
+
+#[test]
+fn show_replaces_only_a_file_that_it_wrote() -> Result<()> {
+    let host = host_with(&["eth0"])?;
+    host.write("shaper.toml", file(&["eth0/a"]))?;
+    host.shaper("apply shaper.toml")?;
+    assert_fails(host.try_shaper("show --output .")?, 1, "was not written by `show`");
+    host.shaper("show --output saved")?;
+    host.shaper("show --output saved").map(drop)
+}
+
+#[test]
+fn another_change_does_not_make_a_trial_last() -> Result<()> {
+    let host = host_with(&["eth0"])?;
+    host.shaper("attach --iface eth0 --name lock --rate 0 --for 1h")?;
+    assert_says(&host.shaper("attach --iface eth0 --name other --rate 1mbit")?, "this is a trial");
+    assert!(host.stats("eth0")?.trial_seconds_left.is_some_and(|left| left > 3000.0));
+    Ok(())
+}
