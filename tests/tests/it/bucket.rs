@@ -200,7 +200,8 @@ fn two_cpus_on_one_bucket_keep_the_ceiling() -> Result<()> {
     // On ticks, on the precise clock, and with no key.
     for (per, burst) in [("flow", 25_000.0), ("flow", 100.0), ("total", 25_000.0)] {
         let keys = format!("per = '{per}'; rate = '{RATE}pps'; burst = '{burst}packets'");
-        let rig = Rig::load(&parse_limits(&rule(&keys))?, RigHook::Xdp, RigClock::Real)?;
+        // A repeated run of XDP patches kernel code that the other CPU is in, which crashes QEMU 7.
+        let rig = Rig::load(&parse_limits(&rule(&keys))?, RigHook::TcIngress, RigClock::Real)?;
         let start = Instant::now();
         on_cpus(2, |_| rig.repeat(&frame(100), 1_000_000))?;
         let time = (start.elapsed() + 5 * rig.tick()).as_secs_f64();

@@ -23,6 +23,7 @@ rate = "10packets/day"
 [[interface.rule]]
 name = "connections"
 proto = "tcp"
+per = "src"
 rate = "10conn/s"
 [[interface.rule]]
 name = "bytes"
