@@ -12,7 +12,7 @@ use aya_ebpf::{
         TC_ACT_SHOT, TC_ACT_UNSPEC,
         xdp_action::{XDP_ABORTED, XDP_DROP, XDP_PASS},
     },
-    helpers::{bpf_ktime_get_ns, bpf_xdp_adjust_tail},
+    helpers::{bpf_ktime_get_ns, bpf_xdp_adjust_tail, generated::bpf_xdp_get_buff_len},
     macros::{classifier, map, xdp},
     maps::{Array, LruHashMap, ProgramArray},
     programs::{TcContext, XdpContext},
@@ -60,9 +60,11 @@ fn drive(
 #[xdp(frags)]
 fn xdp_driver(context: XdpContext) -> u32 {
     let resize = |length: u32| {
-        let now = (context.data_end() - context.data()) as i32;
-        // SAFETY: no pointer into the frame is held across the call.
-        unsafe { bpf_xdp_adjust_tail(context.ctx, length as i32 - now) };
+        // SAFETY: no pointer into the frame is held across the calls.
+        unsafe {
+            let now = bpf_xdp_get_buff_len(context.ctx) as i32;
+            bpf_xdp_adjust_tail(context.ctx, length as i32 - now)
+        };
     };
     drive(&context, || (context.data(), context.data_end()), resize);
     XDP_ABORTED
