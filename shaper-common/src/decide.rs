@@ -3,14 +3,14 @@
 use bytemuck::Zeroable;
 
 use crate::{
-    SECOND, cache,
+    cache,
     charge::{Visit, ready},
     env::{Env, Step},
     key,
     machine::{at, at_mut},
     pace::{Pace, Terms, UNBORN},
     plan::{RuleRef, feature},
-    state::{Flow, Local, Tally},
+    state::{Flow, Local, Seen, Tally},
     table, voucher,
 };
 
@@ -74,11 +74,7 @@ pub struct Charge {
 }
 
 /// A key is busy once it has had this many packets in about a tick.
-const BUSY: u64 = 3;
-/// In [`Flow::seen`]: it may have had packets since, through a voucher.
-pub const VOUCHED: u64 = 4;
-/// A key gets a voucher only if its packets come closer together than this.
-const ACTIVE: i64 = 2 * SECOND as i64;
+const BUSY: u64 = Seen::LONGEST_STREAK;
 const CLOSE_TOGETHER: u64 = 1 << 22;
 
 /// The key of the packet's bucket, and the verdict if this CPU can give it alone.
@@ -128,20 +124,22 @@ pub fn decide(env: &impl Env, local: &mut Local, index: u64, mut key: u64) -> Op
         None => return Some(Outcome::UNTRACKED),
     };
 
-    let seen = flow.seen.get();
-    let streak = if seen ^ now < CLOSE_TOGETHER { seen & BUSY } else { 0 };
-    let idle = now.wrapping_sub(seen) as i64;
+    let seen = Seen(flow.seen.get());
+    let streak = if seen.0 ^ now < CLOSE_TOGETHER { seen.streak() } else { 0 };
+    let idle = now.wrapping_sub(seen.time()) as i64;
     let cached = rule.has(feature::CACHED)
         && cache::claim(env, local, rule, key, streak == BUSY, terms.lease);
+    // A voucher from when other books were in use is only given back.
+    let books = seen.books().unwrap_or(local.books);
+    let active = seen.books().is_some() || idle < voucher::LIFETIME as i64;
     // A key that may be about to prove busy is left to do so.
-    let wanted = !cached && (streak == 0 || streak == BUSY) && idle < ACTIVE;
-    let voucher = if vouching {
-        voucher::claim(env, local, cache::name(rule, key), wanted, terms.voucher)
+    let wanted = !cached && (streak == 0 || streak == BUSY) && active && books == local.books;
+    let voucher = if rule.has(feature::VOUCHERS) && books != 0 {
+        voucher::claim(env, local, books, cache::name(rule, key), wanted, terms.voucher)
     } else {
         None
     };
-    let marks = (streak + 1).min(BUSY) | if voucher.is_some() { VOUCHED } else { 0 };
-    flow.seen.set(now & !(BUSY | VOUCHED) | marks);
+    flow.seen.set(Seen::new(now, streak + 1, voucher.map_or(0, |_| local.books)).0);
 
     let visit = &mut local.visit;
     (visit.key, visit.now, visit.idle) = (key, now, idle);
@@ -264,7 +262,7 @@ pub fn open(env: &impl Env, local: &mut Local, index: u64) -> Option<()> {
     } else {
         find(env, local, rule, index, key)?
     };
-    flow.seen.replace(0, now & !(BUSY | VOUCHED));
+    flow.seen.replace(0, Seen::new(now, 0, 0).0);
     ready(rule, flow, pace_of(env, rule, key)?, now);
     Some(())
 }

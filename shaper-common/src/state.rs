@@ -23,7 +23,7 @@ use crate::{
 #[derive(Zeroable)]
 pub struct Flow {
     pub spent: Word,
-    /// When it last had a packet. The low bits count packets that came close together.
+    /// A [`Seen`].
     pub seen: Word,
     pub passed: SharedTally,
     pub dropped: SharedTally,
@@ -54,6 +54,42 @@ impl Flow {
         words(self).into_iter().zip(words(other)).for_each(|(to, from)| to.set(from.get()));
         self.serial.set(other.serial.get());
         self.largest.set(other.largest.get());
+    }
+}
+
+/// The last packet that came to a bucket itself; 0 before the first. Its time gives up the low bits.
+#[derive(Clone, Copy)]
+pub struct Seen(pub u64);
+
+impl Seen {
+    pub const LONGEST_STREAK: u64 = 3;
+    const MARKS: u64 = 0x7f;
+
+    #[inline(always)]
+    pub fn new(now: u64, streak: u64, books: u32) -> Self {
+        Self(
+            now & !Self::MARKS
+                | u64::from(books.count_ones()) << 2
+                | streak.min(Self::LONGEST_STREAK),
+        )
+    }
+
+    #[inline(always)]
+    pub fn time(self) -> u64 {
+        self.0 & !Self::MARKS
+    }
+
+    /// How many packets have come close together.
+    #[inline(always)]
+    pub fn streak(self) -> u64 {
+        self.0 & Self::LONGEST_STREAK
+    }
+
+    /// The mask of the books among which the key was given a voucher, if it was.
+    #[inline(always)]
+    pub fn books(self) -> Option<u32> {
+        let bits = (self.0 & Self::MARKS) >> 2;
+        (bits != 0).then(|| (1 << bits) - 1)
     }
 }
 

@@ -9,12 +9,12 @@
 use bytemuck::Zeroable;
 
 use crate::{
-    MILLISECOND, SECOND, decide,
+    MILLISECOND, SECOND,
     env::{Env, Step},
     key,
     machine::{Word, at, steps},
     packet::Tuple,
-    state::{Flow, Local},
+    state::{Flow, Local, Seen},
     voucher,
 };
 
@@ -199,7 +199,9 @@ fn vacate<'a>(env: &'a impl Env, load: &Load, now: u64) -> Option<&'a Owner> {
         let key = owner.key.get();
         let kept = key == CLAIMED
             || key != 0
-                && env.flow(key).is_some_and(|flow| !spare(owner, flow, now, attempt as u32));
+                && env
+                    .flow(key)
+                    .is_some_and(|flow| !spare(env, key, owner, flow, now, attempt as u32));
         if kept || !owner.key.replace(key, CLAIMED) {
             continue;
         }
@@ -217,11 +219,11 @@ fn vacate<'a>(env: &'a impl Env, load: &Load, now: u64) -> Option<&'a Owner> {
 /// Whether a bucket may be forgotten. The first attempts take only one that is as good as new.
 /// The later ones take more, but never an offender's.
 #[inline(always)]
-fn spare(owner: &Owner, flow: &Flow, now: u64, attempt: u32) -> bool {
+fn spare(env: &impl Env, key: u64, owner: &Owner, flow: &Flow, now: u64, attempt: u32) -> bool {
     // A bucket that has never been seen is about to meet its first packet.
-    let (hold, seen) = (owner.hold.get(), flow.seen.get());
-    let unseen = if seen & decide::VOUCHED == 0 { 0 } else { voucher::LIFETIME };
-    let idle = if seen == 0 { 0 } else { now.saturating_sub(seen + unseen) };
+    let (hold, seen) = (owner.hold.get(), Seen(flow.seen.get()));
+    let last = voucher::expiry(key, seen, |index| env.vouchers(index)).unwrap_or(seen.time());
+    let idle = if seen.0 == 0 { 0 } else { now.saturating_sub(last) };
     if idle >= u64::from(hold >> 1) * SECOND {
         return true;
     }

@@ -4,7 +4,7 @@
 //! memory. A voucher takes one at most, and usually none: it is 16 bytes, and only as much of the
 //! table is used as there are keys for. Like an entry of [`crate::cache`], it holds tokens taken
 //! ahead of time or the fact that the bucket is dry, and counts the packets that it serves. Unlike
-//! one, it is shared by all CPUs and lasts for seconds.
+//! one, it is shared by all CPUs, and lasts for as long as its key sends every few seconds.
 
 use bytemuck::Zeroable;
 
@@ -16,20 +16,25 @@ use crate::{
     machine::{Word, at, same},
     packet::Packet,
     plan::{Cost, RuleRef, feature},
-    state::{Local, Tally},
+    state::{Local, Seen, Tally},
 };
 
 /// Time is kept in steps of about 17 ms.
 const TIME_SHIFT: u32 = 24;
 const STEPS: u64 = 240;
+/// How far ahead one expires at most. A packet moves that on, in strides of about a second.
 pub const LIFETIME: u64 = STEPS << TIME_SHIFT;
+const STRIDE_SHIFT: u32 = 6;
+/// More steps than all of a voucher's packets can keep it for.
+const AGE: u64 = ((PACKETS + 1) * (STEPS + 1)).next_power_of_two();
 /// The most tokens that one holds.
 pub const MOST: u64 = 0xffff;
 /// With fewer keys, the CPUs' caches do better alone.
 const FEWEST_KEYS: u64 = 2 * cache::PAIRS as u64;
 
 // A state is, from the top: when it expires (24 bits), its mode (2), and the packets (6) and bytes
-// (16) that it has served. Last come its tokens, or the lowest cost that it refuses (16).
+// (16) that it has served. Last come its tokens (16), or the strides for which its bucket stays dry
+// after it expires (5) and the lowest cost that it refuses (11).
 const EXPIRY_SHIFT: u32 = 40;
 const MODE: u64 = 3 << 38;
 const LEASE: u64 = 0;
@@ -40,6 +45,8 @@ const CLAIMED: u64 = MODE;
 const PACKETS_SHIFT: u32 = 32;
 const PACKETS: u64 = 0x3f;
 const BYTES_SHIFT: u32 = 16;
+const STRIDES_SHIFT: u32 = 11;
+const COST: u64 = (1 << STRIDES_SHIFT) - 1;
 
 #[repr(C)]
 #[derive(Zeroable)]
@@ -78,18 +85,20 @@ fn step(env: &impl Env, now: u64, ahead: u64) -> u64 {
     let plan = env.plan();
     let sets = 2 * u64::from(plan.generation)
         + u64::from(plan.uses(feature::TRIAL) && now >= plan.trial_end);
-    ((now + ahead) >> TIME_SHIFT) + (sets << 10)
+    ((now + ahead) >> TIME_SHIFT) + sets * AGE
 }
 
+/// The steps until it expires, if it has not.
 #[inline(always)]
-fn is_current(state: u64, step: u64) -> bool {
+fn steps_left(state: u64, step: u64) -> Option<u64> {
     // A step of leeway, for a CPU whose clock is behind that of the one that issued it.
-    (state >> EXPIRY_SHIFT).wrapping_sub(step + 1) & (u64::MAX >> EXPIRY_SHIFT) <= STEPS
+    let left = (state >> EXPIRY_SHIFT).wrapping_sub(step + 1) & (u64::MAX >> EXPIRY_SHIFT);
+    (left <= STEPS).then_some(left)
 }
 
 #[inline(always)]
-fn book<'a>(env: &'a impl Env, local: &Local, key: u64) -> Option<&'a Book> {
-    env.vouchers(key::index(key) & local.books)
+fn book(env: &impl Env, books: u32, key: u64) -> Option<&Book> {
+    env.vouchers(key::index(key) & books)
 }
 
 /// The voucher with this name, or else any. There is no branch, as each place is as likely.
@@ -129,8 +138,11 @@ impl Voucher {
     /// Issues a claimed voucher that refuses this cost and more for a time.
     #[inline(always)]
     pub fn refuse(&self, env: &impl Env, now: u64, time: u64, cost: u32) {
-        if u64::from(cost) <= MOST && time != 0 {
-            self.issue(env, now, time.min(LIFETIME), DRY | u64::from(cost));
+        if u64::from(cost) <= COST && time != 0 {
+            let lasting = time.min(LIFETIME);
+            let strides =
+                ((time - lasting) >> (TIME_SHIFT + STRIDE_SHIFT)).min(MOST >> STRIDES_SHIFT);
+            self.issue(env, now, lasting, DRY | strides << STRIDES_SHIFT | u64::from(cost));
         } else {
             self.release();
         }
@@ -150,16 +162,22 @@ impl Voucher {
 
 /// The state after the packet, and whether it passes; `None` if the voucher cannot say.
 #[inline(always)]
-fn serve(state: u64, packet: &Packet, cost: Cost) -> Option<(u64, bool)> {
+fn serve(state: u64, step: u64, packet: &Packet, cost: Cost) -> Option<(u64, bool)> {
+    let mut strides = (STEPS - steps_left(state, step)?) >> STRIDE_SHIFT;
     let (tally, held) = (Tally::of(packet), unsettled(0, state));
     let total = held.served.plus(tally);
     (total.packets <= PACKETS && total.bytes <= MOST).then_some(())?;
-    let counted = state + (tally.packets << PACKETS_SHIFT | tally.bytes << BYTES_SHIFT);
-    if held.passed {
-        (cost.whole <= held.tokens).then(|| (counted - u64::from(cost.whole), true))
+    let used = if held.passed {
+        (cost.whole <= held.tokens).then_some(cost.whole.into())?
     } else {
-        (cost.first >= held.tokens).then_some((counted, false))
-    }
+        strides = strides.min((state & MOST) >> STRIDES_SHIFT);
+        (u64::from(cost.first) >= state & COST).then_some(strides << STRIDES_SHIFT)?
+    };
+    let counted = tally.packets << PACKETS_SHIFT | tally.bytes << BYTES_SHIFT;
+    Some((
+        (state - used).wrapping_add(strides << (EXPIRY_SHIFT + STRIDE_SHIFT) | counted),
+        held.passed,
+    ))
 }
 
 /// The verdict, if the key has a voucher that gives it.
@@ -172,10 +190,10 @@ pub fn spend(
     now: u64,
 ) -> Option<Outcome> {
     let name = cache::name(rule, key);
-    let voucher = nearest(book(env, local, key)?, name);
+    let voucher = nearest(book(env, local.books, key)?, name);
     let state = voucher.state.get();
-    (voucher.name.get() == name && is_current(state, step(env, now, 0))).then_some(())?;
-    let (next, passes) = serve(state, &local.packet, rule.cost(&local.packet))?;
+    (voucher.name.get() == name).then_some(())?;
+    let (next, passes) = serve(state, step(env, now, 0), &local.packet, rule.cost(&local.packet))?;
     voucher
         .state
         .replace(state, next)
@@ -188,16 +206,17 @@ pub fn spend(
 pub fn claim<'a>(
     env: &'a impl Env,
     local: &mut Local,
+    books: u32,
     name: u64,
     wanted: bool,
     most: u64,
 ) -> Option<&'a Voucher> {
-    let book = book(env, local, name)?;
+    let book = book(env, books, name)?;
     let mut voucher = nearest(book, name);
     if voucher.name.get() != name {
         wanted.then_some(())?;
         let step = step(env, local.time(), 0);
-        voucher = book.iter().find(|voucher| !is_current(voucher.state.get(), step))?;
+        voucher = book.iter().find(|voucher| steps_left(voucher.state.get(), step).is_none())?;
     }
     let state = voucher.state.get();
     (state != CLAIMED && voucher.state.replace(state, CLAIMED)).then_some(())?;
@@ -210,6 +229,16 @@ pub fn claim<'a>(
         voucher.release();
     }
     wanted.then_some(voucher)
+}
+
+/// When the key's voucher expires, if it has served packets that the bucket has not seen. The last
+/// of them came in the [`LIFETIME`] before.
+#[inline(always)]
+pub fn expiry<'a>(key: u64, seen: Seen, book: impl Fn(u32) -> Option<&'a Book>) -> Option<u64> {
+    let book = book(key::index(key) & seen.books()?)?;
+    let state = book.iter().find(|voucher| voucher.name.get() & !1 == key)?.state.get();
+    let steps = (state >> EXPIRY_SHIFT).wrapping_sub(seen.time() >> TIME_SHIFT) % AGE;
+    (state >> PACKETS_SHIFT & PACKETS != 0).then_some(seen.time() + (steps << TIME_SHIFT))
 }
 
 /// Gives what a voucher held back to its bucket.

@@ -8,8 +8,8 @@ use ipnet::IpNet;
 use shaper_common::{
     SECOND, key,
     packet::{Tuple, UNKNOWN_PROTO, family, portage},
-    state::{self, Tally},
-    voucher::Voucher,
+    state::{self, Seen, Tally},
+    voucher::{self, Voucher},
 };
 
 use super::{Store, peek};
@@ -34,7 +34,8 @@ struct Row {
     whose: Whose,
     /// Passed and dropped.
     tallies: [Tally; 2],
-    seen: u64,
+    key: u64,
+    seen: Seen,
 }
 
 impl Row {
@@ -74,7 +75,7 @@ impl Store {
             if let Some(more) = cached.get(&key) {
                 tallies = [tallies[0].plus(more[0]), tallies[1].plus(more[1])];
             }
-            rows.push(Row { rule, way, whose, tallies, seen: flow.seen.get() });
+            rows.push(Row { rule, way, whose, tallies, key, seen: Seen(flow.seen.get()) });
             // Trimmed as it grows, so that memory follows the answer and not the table.
             if let Pick::Top(count) = pick
                 && rows.len() > count.saturating_mul(8).saturating_add(4096)
@@ -166,13 +167,15 @@ impl Store {
                 counted_by(rule, row.way),
             ),
         });
+        let vouched = voucher::expiry(row.key, row.seen, |at| self.table.vouchers.get(at as usize));
+        let last = row.seen.time().max(vouched.unwrap_or(0).saturating_sub(voucher::LIFETIME));
         Flow {
             rule: rule.name.clone(),
             direction: row.way.word().into(),
             key: key.unwrap_or_default(),
             traffic: Traffic { passed: row.tallies[0].into(), dropped: row.tallies[1].into() },
-            idle_seconds: (row.seen != 0)
-                .then(|| now.saturating_sub(row.seen) as f64 / SECOND as f64),
+            idle_seconds: (row.seen.0 != 0)
+                .then(|| now.saturating_sub(last) as f64 / SECOND as f64),
         }
     }
 }

@@ -11,7 +11,7 @@ use fastrand::Rng;
 use ipnet::IpNet;
 use shaper::{
     kernel::{Pick, Rig, RigClock, RigHook},
-    rules::{Subscriber, Table, parse_limits},
+    rules::{Limits, Subscriber, Table, parse_limits},
 };
 use shaper_tests::{
     packet,
@@ -89,6 +89,46 @@ fn in_a_large_table_a_packet_that_another_rule_refuses_is_not_charged() -> Resul
         passed += round(&rig, 0..1)?;
     }
     assert_eq!(passed, 100);
+    Ok(())
+}
+
+#[test]
+fn in_a_large_table_slow_keys_get_their_rate_and_are_not_shown_as_idle() -> Result<()> {
+    // Under the first, a key is refused for a minute on end; under the second, never.
+    for (keys, expected) in [("burst = '200bytes'", 2 + 4), ("burst = '1MB'", 200)] {
+        let rig = crowded(&format!("per = 'src'; rate = '100bytes/min'; {keys}"))?;
+        let mut passed = 0;
+        for step in 1..=200 {
+            rig.set_time(ms(1300 * step));
+            passed += round(&rig, 0..10)?;
+            if step % 40 == 0 {
+                let flows = rig.flows(Pick::All)?;
+                let active = flows.iter().filter(|flow| flow.idle_seconds < Some(4.1));
+                assert_eq!(active.count(), 10, "{keys}, step {step}");
+            }
+        }
+        assert_eq!(passed, 10 * expected, "{keys}");
+    }
+    Ok(())
+}
+
+#[test]
+fn in_a_full_table_a_key_that_sends_once_a_second_outlasts_changes_and_newcomers() -> Result<()> {
+    const SECONDS: u32 = 30;
+    let limits = Limits { max_flows: 8192, ..parse_limits(&rule("per = 'src'; rate = '1gbit'"))? };
+    let mut rig = Rig::load(&limits, RigHook::Xdp, RigClock::Manual)?;
+    round(&rig, 100..KEYS)?;
+    for second in 1..=SECONDS {
+        rig.set_time(ms(1000 * u64::from(second)));
+        round(&rig, 0..100)?;
+        if second % 12 == 0 {
+            rig.change(&limits)?;
+        }
+        round(&rig, KEYS + 1000 * second..KEYS + 1000 * (second + 1))?;
+    }
+    let flows = rig.flows(Pick::All)?;
+    let steady = flows.iter().filter(|flow| flow.traffic.passed.packets == u64::from(SECONDS));
+    assert_eq!(steady.count(), 100);
     Ok(())
 }
 
