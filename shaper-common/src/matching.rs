@@ -63,23 +63,27 @@ pub fn subscriber(env: &impl Env, local: &Local, index: u64) -> Option<u64> {
     if shortcuts.start != 0 {
         let top = u64::from(u32::from_be(address[0])) << 32 | u64::from(u32::from_be(address[1]));
         let prefix = top & shortcuts.prefix_mask;
-        let line = shortcut_line(shortcuts, prefix);
-        let key_at = |place: u32| {
-            let is_here = same(env.lookup(line + 2 * place)?, prefix);
-            Some(env.lookup(line + 2 * place + 1)? & is_here.wrapping_neg())
-        };
-        let key = key_at(0)? | key_at(1)? | key_at(2)? | key_at(3)?;
-        if key != 0 {
-            return Some(key);
+        for line in shortcut_lines(shortcuts, prefix) {
+            let key_at = |place: u32| {
+                let is_here = same(env.lookup(line + 2 * place)?, prefix);
+                Some(env.lookup(line + 2 * place + 1)? & is_here.wrapping_neg())
+            };
+            let key = key_at(0)? | key_at(1)? | key_at(2)? | key_at(3)?;
+            if key != 0 {
+                return Some(key);
+            }
         }
     }
     search(env, &rule.subscribers, tuple.family, address)
 }
 
-/// The first word of the cache line that may hold a prefix. It has four, each with its value.
+/// The first words of the two cache lines that may hold a prefix. A line has four, each with its
+/// value.
 #[inline(always)]
-pub fn shortcut_line(shortcuts: &Shortcuts, prefix: u64) -> u32 {
-    shortcuts.start + LINE_WORDS * (key::spread(prefix ^ prefix >> 32) as u32 & shortcuts.line_mask)
+pub fn shortcut_lines(shortcuts: &Shortcuts, prefix: u64) -> [u32; 2] {
+    // Spread once, a pool of consecutive addresses crowds into a third of the lines.
+    let line = key::spread(key::spread(prefix ^ prefix >> 32)) as u32 & shortcuts.line_mask;
+    [shortcuts.start + LINE_WORDS * line, shortcuts.start + LINE_WORDS * (line ^ 1)]
 }
 
 /// The walk has no branch on the address, which a CPU would guess wrongly half the time.

@@ -96,9 +96,10 @@ fn steps_left(state: u64, step: u64) -> Option<u64> {
     (left <= STEPS).then_some(left)
 }
 
+/// The index of a key's book. Subscribers are numbered in turn, and so fill whole books.
 #[inline(always)]
-fn book(env: &impl Env, books: u32, key: u64) -> Option<&Book> {
-    env.vouchers(key::index(key) & books)
+fn book_of(key: u64, books: u32) -> u32 {
+    (key::index(key) / 4) & books
 }
 
 /// The voucher with this name, or else any. There is no branch, as each place is as likely.
@@ -190,7 +191,7 @@ pub fn spend(
     now: u64,
 ) -> Option<Outcome> {
     let name = cache::name(rule, key);
-    let voucher = nearest(book(env, local.books, key)?, name);
+    let voucher = nearest(env.vouchers(book_of(key, local.books))?, name);
     let state = voucher.state.get();
     (voucher.name.get() == name).then_some(())?;
     let (next, passes) = serve(state, step(env, now, 0), &local.packet, rule.cost(&local.packet))?;
@@ -211,7 +212,7 @@ pub fn claim<'a>(
     wanted: bool,
     most: u64,
 ) -> Option<&'a Voucher> {
-    let book = book(env, books, name)?;
+    let book = env.vouchers(book_of(name, books))?;
     let mut voucher = nearest(book, name);
     if voucher.name.get() != name {
         wanted.then_some(())?;
@@ -235,7 +236,7 @@ pub fn claim<'a>(
 /// of them came in the [`LIFETIME`] before.
 #[inline(always)]
 pub fn expiry<'a>(key: u64, seen: Seen, book: impl Fn(u32) -> Option<&'a Book>) -> Option<u64> {
-    let book = book(key::index(key) & seen.books()?)?;
+    let book = book(book_of(key, seen.books()?))?;
     let state = book.iter().find(|voucher| voucher.name.get() & !1 == key)?.state.get();
     let steps = (state >> EXPIRY_SHIFT).wrapping_sub(seen.time() >> TIME_SHIFT) % AGE;
     (state >> PACKETS_SHIFT & PACKETS != 0).then_some(seen.time() + (steps << TIME_SHIFT))

@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 
 use ipnet::IpNet;
 use shaper_common::{
-    matching::{LINE_WORDS, PORT_WORDS, PROTO_WORDS, VLAN_WORDS, port_index, shortcut_line},
+    matching::{LINE_WORDS, PORT_WORDS, PROTO_WORDS, VLAN_WORDS, port_index, shortcut_lines},
     packet::portage,
     plan::{Ranges, Shortcuts, Tree},
 };
@@ -62,7 +62,7 @@ impl Lookup {
         (self.ranges(steps), shortcuts)
     }
 
-    /// A prefix that finds its line full is left to the tree, as is all of a small table.
+    /// A prefix that finds its lines full is left to the tree, as is all of a small table.
     fn shortcuts(&mut self, steps: &Steps, address_bits: u32) -> Shortcuts {
         const FEWEST: usize = 256;
         let prefixes = steps.windows(2).filter_map(|pair| {
@@ -92,9 +92,10 @@ impl Lookup {
             prefix_mask: !0 << (64 - length),
         };
         for (_, prefix, value) in prefixes.filter(|prefix| prefix.0 == length) {
-            let line = &mut self.words[shortcut_line(&shortcuts, prefix) as usize..][..width];
-            if let Some(place) = line.chunks_mut(2).find(|place| place[1] == 0) {
-                place.copy_from_slice(&[prefix, value]);
+            let lines = shortcut_lines(&shortcuts, prefix).map(|line| line as usize);
+            let mut places = lines.into_iter().flat_map(|line| (line..line + width).step_by(2));
+            if let Some(place) = places.find(|place| self.words[place + 1] == 0) {
+                self.words[place..place + 2].copy_from_slice(&[prefix, value]);
             }
         }
         shortcuts
@@ -224,4 +225,26 @@ fn innermost(mut spans: Vec<(Span, u64)>) -> Steps {
     }
     leave(&mut steps, &mut around, u128::MAX);
     steps
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::Ipv4Addr;
+
+    use super::*;
+
+    #[test]
+    fn nearly_every_address_of_a_pool_has_a_shortcut() {
+        const COUNT: u32 = 30_000;
+        for stride in [1, 3, 256, 0x9e37] {
+            let address = |nth: u32| Ipv4Addr::from(0x6440_0000 + nth * stride);
+            let rows = (0..COUNT).map(|nth| (IpNet::V4(address(nth).into()), u64::from(nth) + 1));
+            let mut lookup = Lookup::default();
+            let (_, [shortcuts, _]) = lookup.longest_prefixes(rows);
+            let length = (LINE_WORDS * (shortcuts.line_mask + 1)) as usize;
+            let places = lookup.words[shortcuts.start as usize..][..length].chunks(2);
+            let found = places.filter(|place| place[1] != 0).count() as u32;
+            assert!(found >= COUNT * 99 / 100, "stride {stride}: {found}");
+        }
+    }
 }
