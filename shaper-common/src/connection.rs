@@ -3,7 +3,7 @@
 //! UDP flows and SYNs that have passed are remembered in a table of fixed size. An entry is a mark
 //! of the flow, whether it has had a second packet, and the time of its last.
 
-use crate::{env::Env, key, machine::Word, packet::opening, state::Local};
+use crate::{env::Env, key, machine::Word, packet::opening, plan::feature, state::Local, table};
 
 pub const GROUPS: u32 = 1 << 17;
 pub type Group = [Word; 4];
@@ -28,16 +28,29 @@ fn is_expired(entry: u64, time: u64) -> bool {
     (time + 1).wrapping_sub(entry) & TIME > LIFETIME + 2
 }
 
-/// The hash of the connection that the packet starts, or 0 if it belongs to a known one.
+/// Whether a flood leaves the packet's key with no bucket under the rule at `index`. Its SYN is then
+/// charged to nothing, new or repeated, and is not worth a trip to memory.
 #[inline(always)]
-pub fn classify(env: &impl Env, local: &mut Local) -> Option<u64> {
+fn is_stranger(env: &impl Env, local: &Local, index: u64) -> bool {
+    let (plan, rule) = (env.plan(), env.plan().rule(index));
+    local.flooded != 0
+        && rule.has(feature::CONNECTIONS)
+        && !rule.has(feature::TOTAL | feature::FAIR | feature::TABLE)
+        && !table::may_hold(env, key::hashed(plan, &local.packet.tuple, rule))
+}
+
+/// The hash of the connection that the packet starts, or 0 if it belongs to a known one. `index` is
+/// the rule that asks, unless there are `others`.
+#[inline(always)]
+pub fn classify(env: &impl Env, local: &mut Local, index: u64, others: u64) -> Option<u64> {
+    let time = local.now(env) >> TIME_SHIFT & TIME;
     let sequence = match local.packet.opening {
+        opening::SYN if others == 0 && is_stranger(env, local, index) => return Some(NAMELESS),
         opening::SYN => local.packet.sequence,
         opening::UDP => 0,
         _ => return Some(NAMELESS),
     };
     let hash = key::flow(env.plan(), &local.packet.tuple, sequence) | 1 << 63;
-    let time = local.now(env) >> TIME_SHIFT & TIME;
     for word in group(env, hash)? {
         let entry = word.get();
         if (entry ^ hash) & MARK == 0 && !is_expired(entry, time) {

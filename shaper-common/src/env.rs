@@ -73,7 +73,7 @@ impl Step {
                 0
             }
             Self::Protect => control::admits(env, local, a).into(),
-            Self::Connection => connection::classify(env, local).unwrap_or(0),
+            Self::Connection => connection::classify(env, local, a, b).unwrap_or(0),
             Self::Subscriber => matching::subscriber(env, local, a).unwrap_or(0),
             Self::Decide => decide::decide(env, local, a, b).unwrap_or(decide::Outcome::PASS).0,
             Self::Admit => done(table::admit(env, local, a, b)),

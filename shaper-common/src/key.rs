@@ -54,7 +54,13 @@ pub fn of(env: &impl Env, local: &mut Local, rule: RuleRef<'_>, index: u64) -> u
             return key;
         }
     }
-    hash(env.plan(), &local.packet.tuple, &rule.key, rule.salt) & !0b111 | HASHED
+    hashed(env.plan(), &local.packet.tuple, rule)
+}
+
+/// The rule's key for this tuple in the flow table.
+#[inline(always)]
+pub fn hashed(plan: &Plan, tuple: &Tuple, rule: RuleRef<'_>) -> u64 {
+    hash(plan, tuple, &rule.key, rule.salt) & !0b111 | HASHED
 }
 
 /// The bucket of a key, if it still has one.

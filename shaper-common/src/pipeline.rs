@@ -126,8 +126,13 @@ impl<E: Env> Pass<'_, E> {
         }
         if self.env.plan().uses(feature::CONNECTIONS) {
             let opening = self.local.packet.opening;
-            let tracked = mask & set.tracked != 0 && opening != opening::NO;
-            self.local.starts = if tracked { self.call(Step::Connection, 0, 0) } else { 0 };
+            let asking = mask & set.tracked;
+            self.local.starts = if asking != 0 && opening != opening::NO {
+                let first = asking & asking.wrapping_neg();
+                self.call(Step::Connection, set.index(first), asking ^ first)
+            } else {
+                0
+            };
             if self.local.starts == 0 {
                 mask &= !set.connections;
             } else if opening == opening::UDP && self.local.now(self.env) < set.learning_end {

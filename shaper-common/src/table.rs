@@ -106,8 +106,9 @@ fn group(env: &impl Env, key: u64) -> u32 {
     (key >> 32) as u32 & env.plan().filter_mask
 }
 
+/// False only if the key has no bucket.
 #[inline(always)]
-fn may_hold(env: &impl Env, key: u64) -> bool {
+pub fn may_hold(env: &impl Env, key: u64) -> bool {
     let group = group(env, key);
     env.filter(group / 64).is_some_and(|bits| bits.get() >> (group % 64) & 1 != 0)
 }

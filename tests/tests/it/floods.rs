@@ -9,7 +9,8 @@ use shaper::{
     rules::DEFAULT_MAX_FLOWS,
 };
 use shaper_tests::{
-    assert_near, packet,
+    assert_near,
+    packet::{self, Flags},
     rig::{Offer, load, ms, one_rule, rule},
 };
 
@@ -146,6 +147,23 @@ fn keys_with_no_bucket_still_meet_the_shared_limits() -> Result<()> {
         passed += sources.flood(6000)?;
     }
     assert_near("packets", passed.into(), 1000.0 + 5000.0, 0.001);
+    Ok(())
+}
+
+#[test]
+fn amid_a_syn_flood_an_offender_is_caught_and_a_repeated_syn_is_still_free() -> Result<()> {
+    let rig = one_rule("per = 'src'; rate = '1conn/h'")?;
+    let syn = |from: &str| packet::tcp(from, "192.0.2.1:443", Flags::Syn, 60);
+    assert!(rig.passes(&syn("172.16.0.1:4000"))?);
+    let mut sources = Sources { frame: syn("10.0.0.1:4000"), ..Sources::new(&rig) };
+    assert!(sources.flood(150_000)? > 149_000);
+    assert!(rig.stats()?.flow_table.expect("a flow table").flooded);
+
+    assert!(rig.passes(&syn("172.16.0.1:4000"))?);
+    assert!(!rig.passes(&syn("172.16.0.1:4001"))?);
+    let offer = |port| rig.passes(&syn(&format!("172.16.0.2:{port}"))).map(u32::from);
+    (1..1000).map(offer).sum::<Result<u32>>()?;
+    assert_eq!((1000..1100).map(offer).sum::<Result<u32>>()?, 0);
     Ok(())
 }
 

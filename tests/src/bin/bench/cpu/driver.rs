@@ -27,6 +27,9 @@ use super::traffic::{IN_TURN, Traffic, UNIFORM, address};
 pub const TABLE: u32 = 2_000_000;
 /// So many sources that none sends twice.
 pub const FLOOD: u32 = 1 << 24;
+/// A flood stops while the other contenders have their turns. These packets start it again, untimed,
+/// so that a turn measures a flood that is under way.
+pub const FLOOD_ONSET: u32 = 200_000;
 /// shaper gives every new key a bucket at under 100,000 a second.
 const NEW_KEYS_A_SECOND: f64 = 85_000.0;
 const WARM_UP_BATCH: u32 = 250;
@@ -170,9 +173,17 @@ impl Contender {
         Ok(map.set(0, Traffic { count, order, ..self.load.traffic }, 0)?)
     }
 
+    /// One timed turn.
+    pub fn turn(&self, packets: u32) -> Result<f64> {
+        if self.load.traffic.sources == FLOOD {
+            self.run(FLOOD_ONSET)?;
+        }
+        self.run(packets)
+    }
+
     /// Nanoseconds of CPU a packet, the driver's included. The kernel's own figure is in whole
     /// nanoseconds, and counts the time in which another task had the CPU.
-    pub fn run(&self, packets: u32) -> Result<f64> {
+    fn run(&self, packets: u32) -> Result<f64> {
         let options = TestRunOptions {
             data_in: Some(&self.load.frame),
             repeat: packets,

@@ -75,12 +75,13 @@ impl Rounds {
 /// that the first, which is shaper, passed: the proof that a row measures what its name says.
 fn race(options: &Options, contenders: &[&Contender]) -> Result<(Rounds, String)> {
     let (rounds, packets) = if options.quick { (3, 1_000_000) } else { (7, 2_000_000) };
-    let time = |index: usize| contenders[index].run(packets);
+    let time = |index: usize| contenders[index].turn(packets);
     Rounds::take(1, contenders.len(), time)?;
-    let before = contenders[0].stats()?.total.passed.packets;
+    let before = contenders[0].stats()?.total;
     let times = Rounds::take(rounds, contenders.len(), time)?;
-    let passed = contenders[0].stats()?.total.passed.packets - before;
-    Ok((times, percent(passed, rounds as u64 * u64::from(packets))))
+    let after = contenders[0].stats()?.total;
+    let passed = after.passed.packets - before.passed.packets;
+    Ok((times, percent(passed, passed + after.dropped.packets - before.dropped.packets)))
 }
 
 fn percent(part: u64, whole: u64) -> String {

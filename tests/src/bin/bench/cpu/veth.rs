@@ -16,7 +16,7 @@ use shaper_tests::{
 
 use super::{
     Rounds,
-    driver::{FLOOD, Load, TABLE, introduce, xdp_program, yardsticks},
+    driver::{FLOOD, FLOOD_ONSET, Load, TABLE, introduce, xdp_program, yardsticks},
     short,
     traffic::IN_TURN,
 };
@@ -119,10 +119,15 @@ pub fn run(options: &Options) -> Result<()> {
         }
         let mut lanes = lanes(sources)?;
         // Short turns cancel the most noise, but would thin a flood out to an ordinary trickle of
-        // new keys. All of the flood's turns together still fit hashlimit's table.
-        let (rounds, packets) = if sources == FLOOD { (7, 140_000) } else { (151, 5000) };
+        // new keys. All of the flood's turns together still fit nftables' table.
+        let (rounds, packets) = if sources == FLOOD { (7, 60_000) } else { (151, 5000) };
         let rounds = if options.quick { (rounds / 5).max(3) } else { rounds };
-        let rounds = Rounds::take(rounds, lanes.len(), |index| lanes[index].send(packets))?;
+        let rounds = Rounds::take(rounds, lanes.len(), |index| {
+            if sources == FLOOD {
+                lanes[index].send(FLOOD_ONSET)?;
+            }
+            lanes[index].send(packets)
+        })?;
         let cost = |lane| rounds.over(lane, lane + 1);
         let cell = |lane| format!("{:.0} ({:.0})", cost(lane), rounds.total(lane));
         let target = verdict("half of each", cost(0) * 2.0 <= cost(2).min(cost(4)));
