@@ -81,30 +81,37 @@ impl Lane {
     }
 }
 
-/// Each limiter, followed by its baseline.
-fn lanes(sources: u32) -> Result<[Lane; 6]> {
+/// Each limiter with its baseline.
+fn lanes(sources: u32) -> Result<[[Lane; 2]; 3]> {
     let lane = || Lane::new(sources);
     let hashlimit = format!(
         "-m hashlimit --hashlimit-name bench --hashlimit-mode srcip --hashlimit-above 1/hour \
          --hashlimit-burst 1 --hashlimit-htable-size {HASHLIMIT_TABLE} \
          --hashlimit-htable-max {HASHLIMIT_TABLE}"
     );
-    let mut lanes = [
-        lane()?.shaper()?,
-        lane()?.xdp(if sources == FLOOD { "xdp_empty" } else { "xdp_drop" })?,
-        lane()?.nftables(
-            "update @sources { ip saddr limit rate over 1/hour burst 1 packets } drop;",
-        )?,
-        lane()?.nftables("drop;")?,
-        lane()?.iptables(&hashlimit)?,
-        lane()?.iptables("")?,
-    ];
-    for limiter in lanes.iter_mut().step_by(2).filter(|_| sources != FLOOD) {
+    let meter = "update @sources { ip saddr limit rate over 1/hour burst 1 packets } drop;";
+    Ok([
+        [lane()?.shaper()?, lane()?.xdp(if sources == FLOOD { "xdp_empty" } else { "xdp_drop" })?],
+        [lane()?.nftables(meter)?, lane()?.nftables("drop;")?],
+        [lane()?.iptables(&hashlimit)?, lane()?.iptables("")?],
+    ])
+}
+
+/// A limiter's cost over its baseline, and in all.
+fn race(options: &Options, mut lanes: [Lane; 2]) -> Result<(f64, f64)> {
+    let (sources, limiter) = (lanes[0].load.traffic.sources, &mut lanes[0]);
+    if sources == FLOOD {
+        limiter.send(FLOOD_ONSET)?;
+    } else {
         let order = std::mem::replace(&mut limiter.load.traffic.order, IN_TURN);
         introduce(sources, || limiter.send(1).map(drop))?;
         limiter.load.traffic.order = order;
     }
-    Ok(lanes)
+    // Short turns cancel the most noise, and the baseline's must not thin a flood out to a trickle.
+    // All of a flood's turns together still fit hashlimit's table.
+    let rounds = if options.quick { 31 } else { 151 };
+    let rounds = Rounds::take(rounds, 2, |index| lanes[index].send([5000, 2000][index]))?;
+    Ok((rounds.over(0, 1), rounds.total(0)))
 }
 
 pub fn run(options: &Options) -> Result<()> {
@@ -117,21 +124,11 @@ pub fn run(options: &Options) -> Result<()> {
         if !options.wants(&name) {
             continue;
         }
-        let mut lanes = lanes(sources)?;
-        // Short turns cancel the most noise, but would thin a flood out to an ordinary trickle of
-        // new keys. All of the flood's turns together still fit nftables' table.
-        let (rounds, packets) = if sources == FLOOD { (7, 60_000) } else { (151, 5000) };
-        let rounds = if options.quick { (rounds / 5).max(3) } else { rounds };
-        let rounds = Rounds::take(rounds, lanes.len(), |index| {
-            if sources == FLOOD {
-                lanes[index].send(FLOOD_ONSET)?;
-            }
-            lanes[index].send(packets)
-        })?;
-        let cost = |lane| rounds.over(lane, lane + 1);
-        let cell = |lane| format!("{:.0} ({:.0})", cost(lane), rounds.total(lane));
-        let target = verdict("half of each", cost(0) * 2.0 <= cost(2).min(cost(4)));
-        table.row(&[name, cell(0), cell(2), cell(4), target]);
+        let races = lanes(sources)?.into_iter().map(|lanes| race(options, lanes));
+        let costs: Vec<_> = races.collect::<Result<_>>()?;
+        let cell = |at: usize| format!("{:.0} ({:.0})", costs[at].0, costs[at].1);
+        let target = verdict("half of each", costs[0].0 * 2.0 <= costs[1].0.min(costs[2].0));
+        table.row(&[name, cell(0), cell(1), cell(2), target]);
     }
     Ok(())
 }
