@@ -130,25 +130,27 @@ pub fn decide(env: &impl Env, local: &mut Local, index: u64, mut key: u64) -> Op
     let cached = rule.has(feature::CACHED)
         && cache::claim(env, local, rule, key, streak == BUSY, terms.lease);
     // A voucher from when other books were in use is only given back.
-    let books = seen.books().unwrap_or(local.books);
-    let active = seen.books().is_some() || idle < voucher::LIFETIME as i64;
+    let books = if seen.books() == 0 { local.books } else { seen.books() };
+    let active = seen.books() != 0 || idle < voucher::LIFETIME as i64;
     // A key that may be about to prove busy is left to do so.
     let wanted = !cached && (streak == 0 || streak == BUSY) && active && books == local.books;
-    let voucher = if rule.has(feature::VOUCHERS) && books != 0 {
-        voucher::claim(env, local, books, cache::name(rule, key), wanted, terms.voucher)
+    let place = if rule.has(feature::VOUCHERS) && books != 0 {
+        voucher::claim(env, local, cache::name(rule, key), books, wanted, terms.voucher)
     } else {
-        None
+        0
     };
-    flow.seen.set(Seen::new(now, streak + 1, voucher.map_or(0, |_| local.books)).0);
+    let vouched = place != 0;
+    flow.seen.set(Seen::new(now, streak + 1, if vouched { local.books } else { 0 }).0);
 
     let visit = &mut local.visit;
     (visit.key, visit.now, visit.idle) = (key, now, idle);
     visit.lease =
-        if cached { terms.lease.into() } else { voucher.map_or(0, |_| terms.voucher as i64) };
+        if cached { terms.lease.into() } else { terms.voucher as i64 * i64::from(vouched) };
     let outcome = Outcome(env.charge(local, flow, index));
 
     let (Visit { lease, level, dry_for, .. }, shift) = (&local.visit, rule.shift());
     let (lease, level, dry_for) = (*lease as u64, *level as u64, *dry_for);
+    let voucher = voucher::claimed(env, local, key, place);
     if outcome.is_refusal() {
         flow.dropped.add(Tally::of(&local.packet));
         // Tokens stay good as time passes, but a short bucket is not dry for a whole tick.
@@ -227,6 +229,18 @@ pub fn refund(env: &impl Env, flow: &Flow, also: u16, units: u64) {
         if also != 0 {
             at(&env.shared().totals, u64::from(also) - 1).flow.spent.subtract(units);
         }
+    }
+}
+
+/// After the rule at `refuser` has refused, those of `others` before it give back what they took,
+/// and those after it make their buckets.
+#[inline(always)]
+pub fn unwind(env: &impl Env, local: &mut Local, refuser: u64, others: u64) {
+    let (plan, [first, second]) = (env.plan(), &env.plan().sets);
+    let ended = plan.uses(feature::TRIAL) && refuser >= second.first.into();
+    let set = if ended { second } else { first };
+    for (_, index) in set.each(others, set.count) {
+        env.call(if index < refuser { Step::Undo } else { Step::Open }, local, index, 0);
     }
 }
 

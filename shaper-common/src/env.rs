@@ -53,8 +53,10 @@ pub enum Step {
     Subscriber,
     Decide,
     Admit,
+    Vacate,
     Settle,
     Redeem,
+    Unwind,
     Undo,
     Open,
     Steer,
@@ -77,8 +79,13 @@ impl Step {
             Self::Subscriber => matching::subscriber(env, local, a).unwrap_or(0),
             Self::Decide => decide::decide(env, local, a, b).unwrap_or(decide::Outcome::PASS).0,
             Self::Admit => done(table::admit(env, local, a, b)),
+            Self::Vacate => done(table::vacate(env, local.time(), a as u32, b as u32)),
             Self::Settle => done(cache::settle(env, local, a, b)),
-            Self::Redeem => done(voucher::redeem(env, a, b)),
+            Self::Redeem => voucher::redeem(env, local, a, b).unwrap_or(0),
+            Self::Unwind => {
+                decide::unwind(env, local, a, b);
+                0
+            }
             Self::Undo => done(decide::undo(env, local, a)),
             Self::Open => done(decide::open(env, local, a)),
             Self::Steer => done(yielding::steer(env, local, a)),

@@ -224,10 +224,10 @@ impl<E: Env> Pass<'_, E> {
         refusal: Refusal,
     ) -> Verdict {
         if self.env.plan().uses(feature::SEVERAL) {
-            // The rules before it give back what they took, and those after it make their buckets.
             let refuser = 1u64 << ((refusal.index - u64::from(set.first)) & 63);
-            for (bit, index) in set.each(mask & ((refuser - 1) | set.eager) & !refuser, set.count) {
-                self.call(if bit < refuser { Step::Undo } else { Step::Open }, index, 0);
+            let others = mask & ((refuser - 1) | set.eager) & !refuser;
+            if others != 0 {
+                self.call(Step::Unwind, refusal.index, others);
             }
         }
         Self::totals(self.counters, self.env.plan().way).dropped.count(&self.local.packet);

@@ -85,11 +85,10 @@ impl Seen {
         self.0 & Self::LONGEST_STREAK
     }
 
-    /// The mask of the books among which the key was given a voucher, if it was.
+    /// The mask of the books among which the key was given a voucher, or 0.
     #[inline(always)]
-    pub fn books(self) -> Option<u32> {
-        let bits = (self.0 & Self::MARKS) >> 2;
-        (bits != 0).then(|| (1 << bits) - 1)
+    pub fn books(self) -> u32 {
+        (1 << ((self.0 & Self::MARKS) >> 2)) - 1
     }
 }
 

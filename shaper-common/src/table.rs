@@ -169,7 +169,7 @@ pub fn admit(env: &impl Env, local: &mut Local, index: u64, key: u64) -> Option<
     }
     local.flooded = load.is_flooded(now).into();
 
-    let Some(owner) = vacate(env, load, now) else {
+    let Some(owner) = make_room(env, local, load) else {
         load.crowded.set(now);
         return None;
     };
@@ -188,33 +188,37 @@ pub fn admit(env: &impl Env, local: &mut Local, index: u64, key: u64) -> Option<
     Some(())
 }
 
-/// Claims a place that is free, or whose key can be spared.
+/// Claims one of a few places.
 #[inline(always)]
-fn vacate<'a>(env: &'a impl Env, load: &Load, now: u64) -> Option<&'a Owner> {
-    let (cursor, overrun) = (load.cursor.add(1), load.is_overrun(now));
-    for attempt in steps(TRIES, TRIES) {
+fn make_room<'a>(env: &'a impl Env, local: &mut Local, load: &Load) -> Option<&'a Owner> {
+    let (cursor, overrun) = (load.cursor.add(1), u64::from(load.is_overrun(local.time())));
+    for attempt in steps(TRIES, TRIES).map(|attempt| attempt as u64) {
         // Keys that came together are neighbours, and go idle together, so later tries skip about.
-        let place = if attempt == 0 { cursor } else { key::spread(cursor << 4 | attempt as u64) };
-        let owner = env.owner(place.checked_rem(env.plan().flows.into())? as u32)?;
-        let attempt = if overrun { attempt } else { 0 };
-        let key = owner.key.get();
-        let kept = key == CLAIMED
-            || key != 0
-                && env
-                    .flow(key)
-                    .is_some_and(|flow| !spare(env, key, owner, flow, now, attempt as u32));
-        if kept || !owner.key.replace(key, CLAIMED) {
-            continue;
+        let place = if attempt == 0 { cursor } else { key::spread(cursor << 4 | attempt) };
+        let place = place.checked_rem(env.plan().flows.into())?;
+        if env.call(Step::Vacate, local, place, attempt * overrun) != 0 {
+            return env.owner(place as u32);
         }
-        if key == 0 {
-            load.count(env.plan().table, 1);
-        } else {
-            env.remove(key);
-            recount(env, key, -1);
-        }
-        return Some(owner);
     }
     None
+}
+
+/// Claims a place if it is free, or if its key can be spared.
+#[inline(always)]
+pub fn vacate(env: &impl Env, now: u64, place: u32, attempt: u32) -> Option<()> {
+    let owner = env.owner(place)?;
+    let key = owner.key.get();
+    let kept = key == CLAIMED
+        || key != 0
+            && env.flow(key).is_some_and(|flow| !spare(env, key, owner, flow, now, attempt));
+    (!kept && owner.key.replace(key, CLAIMED)).then_some(())?;
+    if key == 0 {
+        env.board().table.count(env.plan().table, 1);
+    } else {
+        env.remove(key);
+        recount(env, key, -1);
+    }
+    Some(())
 }
 
 /// Whether a bucket may be forgotten. The first attempts take only one that is as good as new.

@@ -102,11 +102,11 @@ fn book_of(key: u64, books: u32) -> u32 {
     (key::index(key) / 4) & books
 }
 
-/// The voucher with this name, or else any. There is no branch, as each place is as likely.
+/// The place with this name, or else any. There is no branch, as each is as likely.
 #[inline(always)]
-fn nearest(book: &Book, name: u64) -> &Voucher {
+fn nearest(book: &Book, name: u64) -> u64 {
     let is_here = |place: usize| same(book[place].name.get(), name);
-    at(book, is_here(1) | (is_here(2) * 2) | (is_here(3) * 3))
+    is_here(1) | (is_here(2) * 2) | (is_here(3) * 3)
 }
 
 #[inline(always)]
@@ -191,7 +191,8 @@ pub fn spend(
     now: u64,
 ) -> Option<Outcome> {
     let name = cache::name(rule, key);
-    let voucher = nearest(env.vouchers(book_of(key, local.books))?, name);
+    let book = env.vouchers(book_of(key, local.books))?;
+    let voucher = at(book, nearest(book, name));
     let state = voucher.state.get();
     (voucher.name.get() == name).then_some(())?;
     let (next, passes) = serve(state, step(env, now, 0), &local.packet, rule.cost(&local.packet))?;
@@ -201,49 +202,59 @@ pub fn spend(
         .then(|| if passes { Outcome::PASS } else { Outcome::over(rule) })
 }
 
-/// Gives what the key's voucher holds back to its bucket. If one is `wanted`, returns that voucher
-/// or one that has expired, which the caller must issue.
+/// Gives what the key's voucher among these books holds back to its bucket, which takes at `most`
+/// so many tokens. If one is `wanted`, claims that voucher or one that has expired, which the
+/// caller must issue. Returns one more than its place in the book, or 0.
 #[inline(always)]
-pub fn claim<'a>(
-    env: &'a impl Env,
+pub fn claim(
+    env: &impl Env,
     local: &mut Local,
-    books: u32,
     name: u64,
+    books: u32,
     wanted: bool,
     most: u64,
-) -> Option<&'a Voucher> {
+) -> u64 {
+    env.call(Step::Redeem, local, name, u64::from(books) << 32 | u64::from(wanted) << 16 | most)
+}
+
+/// The work of [`claim`], whose last three arguments are packed into `order`.
+#[inline(always)]
+pub fn redeem(env: &impl Env, local: &Local, name: u64, order: u64) -> Option<u64> {
+    let (books, wanted, most) = ((order >> 32) as u32, order >> 16 & 1 != 0, order & MOST);
     let book = env.vouchers(book_of(name, books))?;
-    let mut voucher = nearest(book, name);
-    if voucher.name.get() != name {
+    let mut place = nearest(book, name);
+    if at(book, place).name.get() != name {
         wanted.then_some(())?;
         let step = step(env, local.time(), 0);
-        voucher = book.iter().find(|voucher| steps_left(voucher.state.get(), step).is_none())?;
+        place = (0..4).find(|&place| steps_left(at(book, place).state.get(), step).is_none())?;
     }
+    let voucher = at(book, place);
     let state = voucher.state.get();
     (state != CLAIMED && voucher.state.replace(state, CLAIMED)).then_some(())?;
     let owner = voucher.name.get();
     voucher.name.set(name);
     // Tokens from before a cut in the rate must not refill the smaller bucket.
     let excess = if owner == name { (state & MOST).saturating_sub(most) } else { 0 };
-    env.call(Step::Redeem, local, owner, state - excess);
+    unsettled(owner, state - excess).settle(env);
     if !wanted {
         voucher.release();
     }
-    wanted.then_some(voucher)
+    wanted.then_some(place + 1)
+}
+
+/// The voucher that [`claim`] has given the key.
+#[inline(always)]
+pub fn claimed<'a>(env: &'a impl Env, local: &Local, key: u64, place: u64) -> Option<&'a Voucher> {
+    let place = place.checked_sub(1)?;
+    Some(at(env.vouchers(book_of(key, local.books))?, place))
 }
 
 /// When the key's voucher expires, if it has served packets that the bucket has not seen. The last
 /// of them came in the [`LIFETIME`] before.
 #[inline(always)]
 pub fn expiry<'a>(key: u64, seen: Seen, book: impl Fn(u32) -> Option<&'a Book>) -> Option<u64> {
-    let book = book(book_of(key, seen.books()?))?;
+    let book = book(book_of(key, Some(seen.books()).filter(|&books| books != 0)?))?;
     let state = book.iter().find(|voucher| voucher.name.get() & !1 == key)?.state.get();
     let steps = (state >> EXPIRY_SHIFT).wrapping_sub(seen.time() >> TIME_SHIFT) % AGE;
     (state >> PACKETS_SHIFT & PACKETS != 0).then_some(seen.time() + (steps << TIME_SHIFT))
-}
-
-/// Gives what a voucher held back to its bucket.
-#[inline(always)]
-pub fn redeem(env: &impl Env, name: u64, state: u64) -> Option<()> {
-    unsettled(name, state).settle(env)
 }

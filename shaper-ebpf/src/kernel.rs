@@ -136,6 +136,8 @@ global_functions! {
     Survey => shaper_survey,
     Redeem => shaper_redeem,
     Settle => shaper_settle,
+    Vacate => shaper_vacate,
+    Unwind => shaper_unwind,
     Undo => shaper_undo,
     Open => shaper_open,
     Steer => shaper_steer,
