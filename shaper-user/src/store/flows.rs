@@ -3,7 +3,7 @@
 use std::{cmp::Reverse, net::IpAddr};
 
 use anyhow::Result;
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use ipnet::IpNet;
 use shaper_common::{
     SECOND, key,
@@ -55,6 +55,8 @@ enum Whose {
     Subscriber(u32),
     /// An index of the flow table's owners.
     Owner(u32),
+    /// In the flow table. Its owner, rule and direction are looked for only if it is listed.
+    Unknown,
 }
 
 impl Store {
@@ -114,27 +116,39 @@ impl Store {
             }
         }
         if !tags.is_empty() {
-            let mut owners = HashMap::default();
-            owners.reserve(self.board[0].table.keys(self.table.number) as usize);
-            for (index, owner) in (0..).zip(self.table.owners.iter()) {
-                if let Some(&(rule, way)) = tags.get(&owner.tag.get()) {
-                    owners.insert(owner.key.get(), (index, rule, way));
-                }
-            }
+            let others =
+                self.table.owners.iter().filter(|owner| !tags.contains_key(&owner.tag.get()));
+            let others: HashSet<_> = others.map(|owner| owner.key.get()).collect();
             hashed(&mut |key, flow| {
-                if let Some(&(index, rule, way)) = owners.get(&key) {
-                    add(rule, way, Whose::Owner(index), key, flow);
+                if !others.contains(&key) {
+                    add(0, Way::Ingress, Whose::Unknown, key, flow);
                 }
             })?;
         }
         if let Pick::Top(count) = pick {
             keep_top(&mut rows, count);
         }
+        self.find_owners(&mut rows, &tags);
         rows.sort_by_key(Row::by_bytes);
         Ok(rows
             .iter()
             .map(|row| self.describe(row, &roster.limits.rules[usize::from(row.rule)], now))
             .collect())
+    }
+
+    /// Completes the rows of the flow table, and drops those whose keys have been evicted since.
+    fn find_owners(&self, rows: &mut Vec<Row>, tags: &HashMap<u32, (u8, Way)>) {
+        let is_unknown = |row: &Row| matches!(row.whose, Whose::Unknown);
+        let unknown = rows.iter_mut().filter(|row| is_unknown(row));
+        let mut unknown: HashMap<_, _> = unknown.map(|row| (row.key, row)).collect();
+        for (index, owner) in (0..).zip(self.table.owners.iter()) {
+            if let Some(row) = unknown.get_mut(&owner.key.get())
+                && let Some(&(rule, way)) = tags.get(&owner.tag.get())
+            {
+                (row.rule, row.way, row.whose) = (rule, way, Whose::Owner(index));
+            }
+        }
+        rows.retain(|row| !is_unknown(row));
     }
 
     /// What caches and vouchers have counted for each key and not yet added to its bucket.
@@ -155,7 +169,7 @@ impl Store {
 
     fn describe(&self, row: &Row, rule: &Rule, now: u64) -> Flow {
         let key = rule.limit.as_ref().map(|limit| match row.whose {
-            Whose::Everyone => Key::default(),
+            Whose::Everyone | Whose::Unknown => Key::default(),
             Whose::Subscriber(position) => {
                 let table = limit.table.as_ref();
                 let name = table.map(|table| table.subscribers[position as usize].name.clone());
