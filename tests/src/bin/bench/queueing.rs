@@ -131,7 +131,6 @@ fn throughput(options: &Options, route: &Route, round_trip: Duration) -> Result<
         &format!("One TCP flow with ECN through a router, {millis} ms round trip"),
         &["Limit", "Sender", "Limiter", "Share of the rate's payload", "Retransmitted", "Target"],
     );
-    let (settle, time) = if round_trip == LONG && !options.quick { (1.5, 4.5) } else { (1.0, 2.0) };
     for (megabits, congestion) in MEGABITS.into_iter().flat_map(|m| [(m, "cubic"), (m, "bbr")]) {
         let mut under_nftables = None;
         for limiter in Limiter::QUEUES.into_iter().chain(Limiter::POLICERS) {
@@ -139,6 +138,12 @@ fn throughput(options: &Options, route: &Route, round_trip: Duration) -> Result<
             if !options.wants(&format!("{megabits}mbit-{millis}ms-{congestion}-{name}")) {
                 continue;
             }
+            let (settle, time) = match limiter {
+                _ if options.quick => (1.0, 2.0),
+                // A policer's burst comes and goes, and so does CUBIC's window, over seconds.
+                Limiter::Police | Limiter::Nftables | Limiter::Drop => (1.5, 13.5),
+                _ => (1.5, 4.5),
+            };
             limiter.install(route, megabits)?;
             let (sink, before) = (Sink::listen(&route.server, PORT)?, segments(&route.client)?);
             let transfer = Transfer::start(&route.client, (SERVER, PORT), congestion)?;
