@@ -25,9 +25,9 @@ impl Replacement {
             if old.as_ref().is_some_and(|old| !old.is_file()) {
                 return Ok(Self { file: File::create(path)?, path: path.into(), draft: None });
             }
-            // A symbolic link stays one, and the file keeps its mode.
+            // A symbolic link stays one, and the file keeps its mode. A new one holds addresses.
             let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
-            let mode = old.map_or(Permissions::from_mode(0o666), |old| old.permissions());
+            let mode = old.map_or(Permissions::from_mode(0o600), |old| old.permissions());
             let (file, draft) = tempfile::Builder::new()
                 .prefix(".shaper")
                 .permissions(mode)

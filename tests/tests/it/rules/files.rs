@@ -154,6 +154,7 @@ fn show_replaces_only_a_file_that_it_wrote() -> Result<()> {
     host.shaper("apply shaper.toml")?;
     assert_fails(host.try_shaper("show --output .")?, 1, "was not written by `show`");
     host.shaper("show --output saved")?;
+    assert_fails(host.shaper_as_nobody("check saved/shaper.toml")?, 2, "Permission denied");
     host.shaper("show --output saved").map(drop)
 }
 
