@@ -176,7 +176,7 @@ pub fn claim(
 pub fn settle(env: &impl Env, local: &mut Local, name: u64, side: u64) -> Option<()> {
     let empty = Entry { name, stamp: local.stamp, dry: NEVER_DRY, ..Entry::zeroed() };
     let entry = core::mem::replace(at_mut(local.cache.pair(name, true), side), empty);
-    entry.unsettled().settle(env)
+    entry.unsettled().settle(env).map(drop)
 }
 
 /// What an entry or a voucher holds that belongs to its bucket.
@@ -200,12 +200,13 @@ impl Unsettled {
         if self.passed { &flow.passed } else { &flow.dropped }.add(self.served);
     }
 
+    /// Returns the bucket, if the key still has one.
     #[inline(always)]
-    pub fn settle(&self, env: &impl Env) -> Option<()> {
+    pub fn settle<'a>(&self, env: &'a impl Env) -> Option<&'a Flow> {
         let flow = key::bucket(env, Some(self.key()).filter(|&key| key != 0)?)?;
         self.count(flow);
         let shift = if self.name & 1 == 0 { BYTE_SHIFT } else { PACKET_SHIFT };
         decide::refund(env, flow, self.also, u64::from(self.tokens) << shift);
-        Some(())
+        Some(flow)
     }
 }

@@ -16,6 +16,8 @@ const MARK: u64 = !(REPEATED | TIME);
 const LIFETIME: u64 = (60 * crate::SECOND) >> TIME_SHIFT;
 /// Stands for a start that cannot be remembered.
 const NAMELESS: u64 = 1;
+/// In a hash: it was not looked up, and is remembered only if it is charged after all.
+const STRANGER: u64 = 1;
 
 #[inline(always)]
 fn group(env: &impl Env, hash: u64) -> Option<&Group> {
@@ -28,8 +30,8 @@ fn is_expired(entry: u64, time: u64) -> bool {
     (time + 1).wrapping_sub(entry) & TIME > LIFETIME + 2
 }
 
-/// Whether a flood leaves the packet's key with no bucket under the rule at `index`. Its SYN is then
-/// charged to nothing, new or repeated, and is not worth a trip to memory.
+/// Whether a flood leaves the packet's key with no bucket under the rule at `index`. It has then
+/// never been charged, so whether its SYN is a repeat is not worth a trip to memory.
 #[inline(always)]
 fn is_stranger(env: &impl Env, local: &Local, index: u64) -> bool {
     let (plan, rule) = (env.plan(), env.plan().rule(index));
@@ -45,12 +47,14 @@ fn is_stranger(env: &impl Env, local: &Local, index: u64) -> bool {
 pub fn classify(env: &impl Env, local: &mut Local, index: u64, others: u64) -> Option<u64> {
     let time = local.now(env) >> TIME_SHIFT & TIME;
     let sequence = match local.packet.opening {
-        opening::SYN if others == 0 && is_stranger(env, local, index) => return Some(NAMELESS),
         opening::SYN => local.packet.sequence,
         opening::UDP => 0,
         _ => return Some(NAMELESS),
     };
-    let hash = key::flow(env.plan(), &local.packet.tuple, sequence) | 1 << 63;
+    let hash = key::flow(env.plan(), &local.packet.tuple, sequence) & !STRANGER | 1 << 63;
+    if local.packet.opening == opening::SYN && others == 0 && is_stranger(env, local, index) {
+        return Some(hash | STRANGER);
+    }
     for word in group(env, hash)? {
         let entry = word.get();
         if (entry ^ hash) & MARK == 0 && !is_expired(entry, time) {
@@ -62,6 +66,14 @@ pub fn classify(env: &impl Env, local: &mut Local, index: u64, others: u64) -> O
         }
     }
     Some(hash)
+}
+
+/// Notes that a rule of connections had no bucket for the packet.
+#[inline(always)]
+pub fn uncharged(local: &mut Local) {
+    if local.starts & STRANGER != 0 {
+        local.starts = NAMELESS;
+    }
 }
 
 /// Remembers the connection that a passed packet has started. It may displace one that has had a

@@ -174,6 +174,9 @@ impl<E: Env> Pass<'_, E> {
             self.count(index, |rule| &mut rule.would_drop);
         } else if outcome == Outcome::UNTRACKED {
             self.count(index, |rule| &mut rule.untracked);
+            if self.env.plan().rule(index).has(feature::CONNECTIONS) {
+                connection::uncharged(self.local);
+            }
         }
         Ok(())
     }

@@ -235,7 +235,14 @@ pub fn redeem(env: &impl Env, local: &Local, name: u64, order: u64) -> Option<u6
     voucher.name.set(name);
     // Tokens from before a cut in the rate must not refill the smaller bucket.
     let excess = if owner == name { (state & MOST).saturating_sub(most) } else { 0 };
-    unsettled(owner, state - excess).settle(env);
+    if let Some(flow) = unsettled(owner, state - excess).settle(env)
+        && owner != name
+        && let seen = Seen(flow.seen.get())
+        && let Some(expiry) = expiry_of(state, seen)
+    {
+        // Nothing else will say that its key was sending.
+        flow.seen.replace(seen.0, Seen::new(expiry.min(local.time()), 0, 0).0);
+    }
     if !wanted {
         voucher.release();
     }
@@ -254,7 +261,12 @@ pub fn claimed<'a>(env: &'a impl Env, local: &Local, key: u64, place: u64) -> Op
 #[inline(always)]
 pub fn expiry<'a>(key: u64, seen: Seen, book: impl Fn(u32) -> Option<&'a Book>) -> Option<u64> {
     let book = book(book_of(key, Some(seen.books()).filter(|&books| books != 0)?))?;
-    let state = book.iter().find(|voucher| voucher.name.get() & !1 == key)?.state.get();
-    let steps = (state >> EXPIRY_SHIFT).wrapping_sub(seen.time() >> TIME_SHIFT) % AGE;
-    (state >> PACKETS_SHIFT & PACKETS != 0).then_some(seen.time() + (steps << TIME_SHIFT))
+    expiry_of(book.iter().find(|voucher| voucher.name.get() & !1 == key)?.state.get(), seen)
+}
+
+#[inline(always)]
+fn expiry_of(state: u64, issued: Seen) -> Option<u64> {
+    let steps = (state >> EXPIRY_SHIFT).wrapping_sub(issued.time() >> TIME_SHIFT) % AGE;
+    let served = state >> PACKETS_SHIFT & PACKETS != 0 && issued.books() != 0;
+    served.then_some(issued.time() + (steps << TIME_SHIFT))
 }

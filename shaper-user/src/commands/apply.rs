@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail};
 
 use super::{change, flags::Trial};
 use crate::{
-    kernel::{InForce, Session},
+    kernel::{InForce, Session, TrialEnd},
     net::Link,
     refuse,
     rules::{self, Config, Invalid, Key, Limits, Origin, Rule, Settings, quoted},
@@ -175,7 +175,7 @@ pub fn apply(session: &mut Session, config: &Config, options: Options<'_>) -> Re
     if options.dry_run {
         report.notes.push("this was a dry run: nothing has changed".into());
     } else if !changes.is_empty() {
-        let installed = change::install(session, &changes, options.trial)?;
+        let installed = change::install(session, &changes, options.trial.map(TrialEnd::After))?;
         for ((link, _), installed) in changes.iter().zip(installed) {
             let note = |why| format!("{} ingress uses tc, not XDP: {why}", escaped(&link.name));
             report.notes.extend(installed.why.map(note));

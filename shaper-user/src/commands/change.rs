@@ -5,7 +5,7 @@ use std::{io::Write, time::Duration};
 use anyhow::{Result, anyhow, bail};
 
 use crate::{
-    kernel::{Installed, Session},
+    kernel::{Installed, Session, TrialEnd},
     net::{Link, NoFq},
     rules::{self, Direction, Limit, Limits, Over, Rule, Time, Word, quoted},
     snapshot::Hook,
@@ -59,11 +59,16 @@ impl Edit {
         limits.validate()?;
         // Only `confirm` keeps a trial: some other change must not make a lock-out last.
         let running = trial_left.filter(|_| !limits.rules.is_empty());
-        let trial = trial.or(running.map(|left| Duration::from_secs(left.as_secs().max(1))));
+        let (trial, time) = match (trial, running) {
+            (None, Some(left)) => {
+                (Some(TrialEnd::Unchanged), Some(Duration::from_secs(left.as_secs().max(1))))
+            }
+            _ => (trial.map(TrialEnd::After), trial),
+        };
         let changes = [(link, limits)];
         let installed = install(&mut session, &changes, trial)?.pop();
         let [(_, limits)] = changes;
-        Ok(Done { interface, limits, installed, trial })
+        Ok(Done { interface, limits, installed, trial: time })
     }
 }
 
@@ -133,7 +138,7 @@ pub(super) fn links(session: &mut Session, interface: Option<&str>) -> Result<Ve
 pub(super) fn install(
     session: &mut Session,
     changes: &[(Link, Limits)],
-    trial: Option<Duration>,
+    trial: Option<TrialEnd>,
 ) -> Result<Vec<Installed>> {
     session.install(changes, trial).map_err(|error| {
         let mut rules = changes.iter().flat_map(|(_, limits)| &limits.rules);

@@ -33,6 +33,14 @@ pub struct Installed {
     pub why: Option<String>,
 }
 
+/// When the earlier rules come back.
+#[derive(Clone, Copy)]
+pub enum TrialEnd {
+    After(Duration),
+    /// At the end of the trial that is running.
+    Unchanged,
+}
+
 /// One side of a swap.
 #[derive(Default)]
 struct Side {
@@ -61,7 +69,7 @@ impl Session {
     pub fn install(
         &mut self,
         changes: &[(Link, Limits)],
-        trial: Option<Duration>,
+        trial: Option<TrialEnd>,
     ) -> Result<Vec<Installed>> {
         self.lock.announce_change()?;
         let mut swaps = Vec::new();
@@ -105,7 +113,7 @@ impl Session {
         &mut self,
         link: &'a Link,
         limits: &Limits,
-        trial: Option<Duration>,
+        trial: Option<TrialEnd>,
         swaps: &mut Vec<Swap<'a>>,
     ) -> Result<Installed> {
         let mut live = self.live(link)?;
@@ -169,7 +177,7 @@ impl Session {
         swap: &mut Swap<'_>,
         live: &Live,
         limits: &Limits,
-        trial: Option<Duration>,
+        trial: Option<TrialEnd>,
         driver_refusal: Option<String>,
     ) -> Result<Installed> {
         let (link, random) = (swap.link, &mut host::random()?);
@@ -178,8 +186,11 @@ impl Session {
             None => adopt(live.record(), random)?,
         };
         let now = host::now();
-        let mut store =
-            old.next(limits, now, trial.map(|time| now + time.as_nanos() as u64), random)?;
+        let trial_end = trial.and_then(|trial| match trial {
+            TrialEnd::After(time) => Some(now + time.as_nanos() as u64),
+            TrialEnd::Unchanged => Some(live.record()?.kept.trial_end?.max(now)),
+        });
+        let mut store = old.next(limits, now, trial_end, random)?;
         let compiled = store
             .compile(log_feature() | if link.ethernet { 0 } else { feature::BARE }, random.u32(..));
         let lookup = Loader::lookup(&compiled.lookup)?;

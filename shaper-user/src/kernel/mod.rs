@@ -22,7 +22,7 @@ pub use self::{
     events::Events,
     gauges::{GaugeDial, Serving},
     host::{check_version, is_privileged},
-    install::Installed,
+    install::{Installed, TrialEnd},
     live::flows,
     rig::{Action, Ran, Rig, RigClock, RigHook},
     run_dir::stamp,

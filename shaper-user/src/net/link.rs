@@ -25,6 +25,7 @@ const IFLA_XDP_PROG_IDS: [u16; 4] = [4, 5, 6, 7];
 pub struct Link {
     pub index: u32,
     pub name: String,
+    pub alternative_names: Vec<String>,
     pub mtu: u32,
     pub up: bool,
     /// Transmit queues, in use or not.
@@ -52,6 +53,10 @@ impl Link {
         for (kind, value) in Attributes::after(HEADER, payload).iter() {
             match kind {
                 libc::IFLA_IFNAME => link.name = text(value),
+                libc::IFLA_PROP_LIST => {
+                    link.alternative_names =
+                        Attributes(value).iter().map(|(_, name)| text(name)).collect();
+                }
                 libc::IFLA_MTU => link.mtu = parse_u32(value).ok()?,
                 libc::IFLA_NUM_TX_QUEUES => {
                     link.tx_queues = parse_u32(value).ok()?.try_into().unwrap_or(u16::MAX);

@@ -22,8 +22,8 @@ use crate::{
 
 const RETRY: Duration = Duration::from_secs(5);
 
-/// An index and a name: an interface that is made anew changes the one, and a renamed the other.
-type Identity = (u32, String);
+/// An index, a name and the alternative names, so that one made anew or renamed counts as new.
+type Identity = (u32, String, Vec<String>);
 
 /// The work is all on one thread. A reload may take hundreds of megabytes, and the allocator would
 /// keep some of that for each thread that had done one.
@@ -122,7 +122,7 @@ impl Keeper {
         let mut earlier = std::mem::take(&mut self.links);
         for link in links {
             let before = earlier.remove(&link);
-            let (_, name) = &link;
+            let (_, name, _) = &link;
             let now = match &before {
                 Some(result) if result.is_ok() || !retry => result.clone(),
                 _ => self.adopt(name),
@@ -164,7 +164,11 @@ impl Keeper {
 }
 
 fn present() -> Result<Vec<Identity>> {
-    Ok(Net::open()?.links()?.into_iter().map(|link| (link.index, link.name)).collect())
+    Ok(Net::open()?
+        .links()?
+        .into_iter()
+        .map(|link| (link.index, link.name, link.alternative_names))
+        .collect())
 }
 
 fn log_changes(report: &Report) {

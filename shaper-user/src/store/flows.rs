@@ -116,11 +116,13 @@ impl Store {
             }
         }
         if !tags.is_empty() {
-            let others =
-                self.table.owners.iter().filter(|owner| !tags.contains_key(&owner.tag.get()));
-            let others: HashSet<_> = others.map(|owner| owner.key.get()).collect();
+            // With no name, only the keys of rules that are gone are left out, and they are the fewer.
+            let named = name.is_some();
+            let owners = self.table.owners.iter();
+            let marked = owners.filter(|owner| tags.contains_key(&owner.tag.get()) == named);
+            let marked: HashSet<_> = marked.map(|owner| owner.key.get()).collect();
             hashed(&mut |key, flow| {
-                if !others.contains(&key) {
+                if marked.contains(&key) == named {
                     add(0, Way::Ingress, Whose::Unknown, key, flow);
                 }
             })?;

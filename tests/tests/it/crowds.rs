@@ -114,21 +114,25 @@ fn in_a_large_table_slow_keys_get_their_rate_and_are_not_shown_as_idle() -> Resu
 
 #[test]
 fn in_a_full_table_a_key_that_sends_once_a_second_outlasts_changes_and_newcomers() -> Result<()> {
-    const SECONDS: u32 = 30;
+    const STEADY: u32 = 7000;
     let limits = Limits { max_flows: 8192, ..parse_limits(&rule("per = 'src'; rate = '1gbit'"))? };
     let mut rig = Rig::load(&limits, RigHook::Xdp, RigClock::Manual)?;
-    round(&rig, 100..KEYS)?;
-    for second in 1..=SECONDS {
-        rig.set_time(ms(1000 * u64::from(second)));
-        round(&rig, 0..100)?;
-        if second % 12 == 0 {
-            rig.change(&limits)?;
-        }
-        round(&rig, KEYS + 1000 * second..KEYS + 1000 * (second + 1))?;
+    for second in 1..=12 {
+        rig.set_time(ms(1000 * second));
+        round(&rig, 0..STEADY)?;
     }
+    rig.change(&limits)?;
+    // These take over vouchers, and the next look for places in the table.
+    for time in [12_200, 12_300] {
+        rig.set_time(ms(time));
+        round(&rig, 10_000..10_500)?;
+    }
+    round(&rig, 20_000..25_000)?;
+    rig.set_time(ms(13_000));
+    round(&rig, 0..STEADY)?;
     let flows = rig.flows(Pick::All)?;
-    let steady = flows.iter().filter(|flow| flow.traffic.passed.packets == u64::from(SECONDS));
-    assert_eq!(steady.count(), 100);
+    let kept = flows.iter().filter(|flow| flow.traffic.passed.packets == 13);
+    assert_eq!(kept.count() as u32, STEADY);
     Ok(())
 }
 

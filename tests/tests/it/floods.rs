@@ -161,6 +161,7 @@ fn amid_a_syn_flood_an_offender_is_caught_and_a_repeated_syn_is_still_free() -> 
 
     assert!(rig.passes(&syn("172.16.0.1:4000"))?);
     assert!(!rig.passes(&syn("172.16.0.1:4001"))?);
+    assert_eq!(rig.admitted(&syn("172.16.0.3:4000"), 1000)?, 1000);
     let offer = |port| rig.passes(&syn(&format!("172.16.0.2:{port}"))).map(u32::from);
     (1..1000).map(offer).sum::<Result<u32>>()?;
     assert_eq!((1000..1100).map(offer).sum::<Result<u32>>()?, 0);

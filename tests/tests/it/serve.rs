@@ -101,6 +101,20 @@ fn an_interface_that_appears_gets_the_rules_and_no_other_is_touched() -> Result<
 }
 
 #[test]
+fn the_rules_follow_a_name_as_it_comes_and_goes() -> Result<()> {
+    let host = Host::new()?;
+    write_rules(&host, "enp9s0", "rate = '10pps'")?;
+    // The kernel tells of a new alternative name only once the link is up.
+    host.ip("tuntap add tap0 mode tap\nlink set tap0 up")?;
+    let _daemon = Daemon::serve(&host, "--config rules.toml")?;
+    for (verb, expected) in [("add", Some(10.0)), ("del", None)] {
+        host.run(&format!("ip link property {verb} dev tap0 altname enp9s0"))?;
+        wait_for(verb, || Ok(rate(&host, "tap0") == expected))?;
+    }
+    Ok(())
+}
+
+#[test]
 fn an_interface_that_cannot_take_the_rules_is_reported_and_holds_back_no_other() -> Result<()> {
     let host = Host::new()?;
     let rules = "[[interface]]\nname = 'vnet*'\nhook = 'xdp'\n[[interface.rule]]\nrate = '10pps'";

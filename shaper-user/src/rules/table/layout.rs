@@ -4,7 +4,7 @@ use csv::StringRecord;
 
 use crate::{
     refuse,
-    rules::{Invalid, lists, quoted},
+    rules::{Invalid, Rate, lists, quoted},
 };
 
 const DELIMITERS: [u8; 4] = [b',', b';', b'\t', b'|'];
@@ -120,11 +120,13 @@ impl Layout {
     /// A cell may hold several lines, but not one that is itself a subscriber's row.
     fn swallows_a_row(&self, cell: &str) -> bool {
         cell.lines().skip(1).any(|line| {
-            let cells =
-                line.split(char::from(self.delimiter)).map(bare).filter(|cell| !cell.is_empty());
-            let (addresses, others): (Vec<_>, Vec<_>) =
-                cells.partition(|cell| lists::addresses(cell, &mut Vec::new()).is_ok());
-            !addresses.is_empty() && others.len() >= 2
+            let cells: Vec<_> = line.split(char::from(self.delimiter)).map(bare).collect();
+            let [_, address, rate, _] = self.columns.map(|at| cells.get(at?).copied());
+            let is_rate =
+                |rate: &str| !rate.starts_with(char::is_alphabetic) || rate.parse::<Rate>().is_ok();
+            address.is_some_and(|cell| {
+                !cell.is_empty() && lists::addresses(cell, &mut Vec::new()).is_ok()
+            }) && rate.is_some_and(is_rate)
         })
     }
 }

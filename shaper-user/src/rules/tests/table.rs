@@ -104,5 +104,5 @@ fn a_stray_quote_does_not_swallow_the_rows_below() {
         ))
     };
     assert_refused(table("\"5 inch"), "line 2: a quote opens here");
-    assert_eq!(table("\"two\nlines, of 10.0.0.9\"").unwrap().subscribers.len(), 3);
+    assert_eq!(table("\"moved\nold router, 10.0.0.9, returned\"").unwrap().subscribers.len(), 3);
 }

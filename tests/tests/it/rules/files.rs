@@ -1,5 +1,7 @@
 //! `apply` and `check`.
 
+use shaper_tests::wait_for;
+
 use super::*;
 
 /// A file with one rule of 1 Mbit/s for each `interface/name`, or of another with `/rate`.
@@ -154,7 +156,7 @@ fn show_replaces_only_a_file_that_it_wrote() -> Result<()> {
     host.shaper("apply shaper.toml")?;
     assert_fails(host.try_shaper("show --output .")?, 1, "was not written by `show`");
     host.shaper("show --output saved")?;
-    assert_fails(host.shaper_as_nobody("check saved/shaper.toml")?, 2, "Permission denied");
+    assert_fails(host.shaper_as_nobody("check saved/shaper.toml")?, 1, "Permission denied");
     host.shaper("show --output saved").map(drop)
 }
 
@@ -164,5 +166,9 @@ fn another_change_does_not_make_a_trial_last() -> Result<()> {
     host.shaper("attach --iface eth0 --name lock --rate 0 --for 1h")?;
     assert_says(&host.shaper("attach --iface eth0 --name other --rate 1mbit")?, "this is a trial");
     assert!(host.stats("eth0")?.trial_seconds_left.is_some_and(|left| left > 3000.0));
-    Ok(())
+
+    host.shaper("set --iface eth0 --name other --rate 2mbit --for 2s")?;
+    wait_for("the end of the trial", || {
+        Ok(host.try_shaper("set --iface eth0 --name other --rate 3mbit")?.code == Some(1))
+    })
 }

@@ -25,7 +25,7 @@ use super::traffic::{IN_TURN, Traffic, UNIFORM, address};
 
 /// The size of every limiter's table.
 pub const TABLE: u32 = 2_000_000;
-/// So many sources that none sends twice.
+/// So many sources that one is long forgotten if it sends again.
 pub const FLOOD: u32 = 1 << 24;
 /// A flood stops while the other contenders have their turns. These packets start it again, untimed,
 /// so that a turn measures a flood that is under way.

@@ -110,7 +110,8 @@ fn race(options: &Options, mut lanes: [Lane; 2]) -> Result<(f64, f64)> {
     // Short turns cancel the most noise, and the baseline's must not thin a flood out to a trickle.
     // All of a flood's turns together still fit hashlimit's table.
     let rounds = if options.quick { 31 } else { 151 };
-    let rounds = Rounds::take(rounds, 2, |index| lanes[index].send([5000, 2000][index]))?;
+    let turns = [5000, if sources == FLOOD { 2000 } else { 5000 }];
+    let rounds = Rounds::take(rounds, 2, |index| lanes[index].send(turns[index]))?;
     Ok((rounds.over(0, 1), rounds.total(0)))
 }
 
