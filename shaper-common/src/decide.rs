@@ -131,10 +131,11 @@ pub fn decide(env: &impl Env, local: &mut Local, index: u64, mut key: u64) -> Op
         && cache::claim(env, local, rule, key, streak == BUSY, terms.lease);
     // A voucher from when other books were in use is only given back.
     let books = if seen.books() == 0 { local.books } else { seen.books() };
-    let active = seen.books() != 0 || idle < voucher::LIFETIME as i64;
+    let active =
+        seen.books() != 0 || idle < voucher::LIFETIME as i64 && seen.0 & Seen::BRIEFLY_DRY == 0;
     // A key that may be about to prove busy is left to do so.
     let wanted = !cached && (streak == 0 || streak == BUSY) && active && books == local.books;
-    let place = if rule.has(feature::VOUCHERS) && books != 0 {
+    let place = if rule.has(feature::VOUCHERS) && books != 0 && (wanted || seen.books() != 0) {
         voucher::claim(env, local, cache::name(rule, key), books, wanted, terms.voucher)
     } else {
         0
@@ -155,13 +156,12 @@ pub fn decide(env: &impl Env, local: &mut Local, index: u64, mut key: u64) -> Op
         flow.dropped.add(Tally::of(&local.packet));
         // Tokens stay good as time passes, but a short bucket is not dry for a whole tick.
         let lasts = !terms.is(Terms::PRECISE);
+        let dry_for = if lasts && dry_for >= voucher::STEP { dry_for } else { 0 };
+        if rule.has(feature::VOUCHERS) && dry_for == 0 {
+            flow.seen.set(Seen::new(now, streak + 1, 0).0 | Seen::BRIEFLY_DRY);
+        }
         if let Some(voucher) = voucher {
-            voucher.refuse(
-                env,
-                now,
-                if lasts { dry_for } else { 0 },
-                rule.cost(&local.packet).first,
-            );
+            voucher.refuse(env, now, dry_for, rule.cost(&local.packet).first);
         } else if cached && lasts {
             cache::claimed(local, rule, key).refuse((level >> shift) as u32, outcome);
         }

@@ -63,7 +63,9 @@ pub struct Seen(pub u64);
 
 impl Seen {
     pub const LONGEST_STREAK: u64 = 3;
-    const MARKS: u64 = 0x7f;
+    /// It was refused, but not for long enough that a voucher could say so.
+    pub const BRIEFLY_DRY: u64 = 0x80;
+    const MARKS: u64 = 0xff;
 
     #[inline(always)]
     pub fn new(now: u64, streak: u64, books: u32) -> Self {
@@ -88,7 +90,7 @@ impl Seen {
     /// The mask of the books among which the key was given a voucher, or 0.
     #[inline(always)]
     pub fn books(self) -> u32 {
-        (1 << ((self.0 & Self::MARKS) >> 2)) - 1
+        (1 << (self.0 >> 2 & 0x1f)) - 1
     }
 }
 

@@ -1,6 +1,6 @@
 //! A compact table in front of a large flow table.
 //!
-//! With more keys than the CPUs' caches hold, finding a bucket in the hash map takes two trips to
+//! For a key that the CPUs' caches do not hold, finding a bucket in the hash map takes two trips to
 //! memory. A voucher takes one at most, and usually none: it is 16 bytes, and only as much of the
 //! table is used as there are keys for. Like an entry of [`crate::cache`], it holds tokens taken
 //! ahead of time or the fact that the bucket is dry, and counts the packets that it serves. Unlike
@@ -21,16 +21,17 @@ use crate::{
 
 /// Time is kept in steps of about 17 ms.
 const TIME_SHIFT: u32 = 24;
+pub const STEP: u64 = 1 << TIME_SHIFT;
 const STEPS: u64 = 240;
 /// How far ahead one expires at most. A packet moves that on, in strides of about a second.
-pub const LIFETIME: u64 = STEPS << TIME_SHIFT;
+pub const LIFETIME: u64 = STEPS * STEP;
 const STRIDE_SHIFT: u32 = 6;
 /// More steps than all of a voucher's packets can keep it for.
 const AGE: u64 = ((PACKETS + 1) * (STEPS + 1)).next_power_of_two();
 /// The most tokens that one holds.
 pub const MOST: u64 = 0xffff;
-/// With fewer keys, the CPUs' caches do better alone.
-const FEWEST_KEYS: u64 = 2 * cache::PAIRS as u64;
+/// With fewer keys, hardly any is crowded out of a CPU's cache.
+const FEWEST_KEYS: u64 = cache::PAIRS as u64 / 8;
 
 // A state is, from the top: when it expires (24 bits), its mode (2), and the packets (6) and bytes
 // (16) that it has served. Last come its tokens (16), or the strides for which its bucket stays dry

@@ -18,7 +18,7 @@ use shaper_tests::{
     rig::{Offer, load, ms, one_rule, rule},
 };
 
-/// More than the CPUs' caches hold, so that vouchers are in use.
+/// More than the CPUs' caches hold.
 const KEYS: u32 = 6000;
 
 /// Sends one 100-byte packet from each of some keys, and returns how many passed.
