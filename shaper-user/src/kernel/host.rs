@@ -5,6 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, ensure};
 use aya::util::KernelVersion;
 use rustix::{
+    system::uname,
     thread::{CapabilitySet, capabilities},
     time::{ClockId, clock_getres, clock_gettime},
 };
@@ -46,13 +47,21 @@ pub fn check() -> Result<()> {
 }
 
 pub fn check_version() -> Result<()> {
-    require_supported(KernelVersion::current().context("cannot tell the kernel's version")?)
+    let version = KernelVersion::current().context("cannot tell the kernel's version")?;
+    require_supported(version, &uname().version().to_string_lossy())
 }
 
-fn require_supported(version: KernelVersion) -> Result<()> {
+/// `build` is what `uname -v` prints.
+fn require_supported(version: KernelVersion, build: &str) -> Result<()> {
     ensure!(
         version >= KernelVersion::new(6, 1, 0),
         "Linux {version} is too old: shaper needs 6.1 or later"
+    );
+    // From then on, turning bottom halves off no longer keeps other packets from a CPU's memory.
+    ensure!(
+        !build.contains("PREEMPT_RT") || version < KernelVersion::new(6, 17, 0),
+        "real-time Linux {version} can interrupt one packet with another, which shaper does not \
+         allow for: boot a kernel without PREEMPT_RT"
     );
     Ok(())
 }
@@ -63,8 +72,16 @@ mod tests {
 
     #[test]
     fn an_old_kernel_is_named_with_the_one_that_is_needed() {
-        let refusal = require_supported(KernelVersion::new(5, 15, 9)).unwrap_err();
+        let refusal = require_supported(KernelVersion::new(5, 15, 9), "#1 SMP").unwrap_err();
         assert_eq!(refusal.to_string(), "Linux 5.15.9 is too old: shaper needs 6.1 or later");
-        assert!(require_supported(KernelVersion::new(6, 1, 0)).is_ok());
+        assert!(require_supported(KernelVersion::new(6, 1, 0), "#1 SMP").is_ok());
+    }
+
+    #[test]
+    fn a_real_time_kernel_is_refused_only_if_packets_can_interrupt_each_other() {
+        let check = |minor, build| require_supported(KernelVersion::new(6, minor, 0), build);
+        assert!(check(18, "#1 SMP PREEMPT_RT").unwrap_err().to_string().contains("PREEMPT_RT"));
+        assert!(check(12, "#1 SMP PREEMPT_RT").is_ok());
+        assert!(check(18, "#1 SMP PREEMPT_DYNAMIC").is_ok());
     }
 }
