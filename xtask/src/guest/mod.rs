@@ -71,7 +71,7 @@ impl Guest {
     /// When it emulates two CPUs, QEMU can miss that the kernel has patched its own
     /// code, and the guest dies on the breakpoint that the patching uses. It is then started again.
     pub fn run(&self, command: &[String], folder: &Path, mut each: impl FnMut(&str)) -> Result<u8> {
-        for _ in 0..2 {
+        for _ in 0..4 {
             match self.run_once(command, folder, &mut each) {
                 Err(error) if format!("{error:#}").contains("int3: 0000") => {
                     eprintln!("the emulator crashed the guest, which starts again");
