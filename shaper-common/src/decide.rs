@@ -239,7 +239,7 @@ pub fn unwind(env: &impl Env, local: &mut Local, refuser: u64, others: u64) {
     let (plan, [first, second]) = (env.plan(), &env.plan().sets);
     let ended = plan.uses(feature::TRIAL) && refuser >= second.first.into();
     let set = if ended { second } else { first };
-    for (_, index) in set.each(others, set.count) {
+    for index in set.each(others, set.count) {
         env.call(if index < refuser { Step::Undo } else { Step::Open }, local, index, 0);
     }
 }

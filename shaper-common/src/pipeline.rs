@@ -59,7 +59,7 @@ pub fn run<E: Env>(
 macro_rules! each_rule {
     ($set:expr, $mask:expr, |$index:ident, $unrolled:pat_param| $body:block) => {
         each_rule!($set, $mask, $index, $unrolled, $body, 0 1 2 3);
-        for (_, $index) in $set.each($mask >> UNROLLED << UNROLLED, $set.count.saturating_sub(UNROLLED)) {
+        for $index in $set.each($mask >> UNROLLED << UNROLLED, $set.count.saturating_sub(UNROLLED)) {
             let $unrolled = false;
             $body
         }

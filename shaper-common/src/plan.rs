@@ -152,13 +152,13 @@ impl RuleSet {
         (*at(&self.indexes, Self::place(bit))).into()
     }
 
-    /// The bit and the index of each rule in `mask`, which has at most `count`, in order.
+    /// The index of each rule in `mask`, which has at most `count`, in order.
     #[inline(always)]
-    pub fn each(&self, mut mask: u64, count: u32) -> impl Iterator<Item = (u64, u64)> {
+    pub fn each(&self, mut mask: u64, count: u32) -> impl Iterator<Item = u64> {
         crate::machine::steps(count, MAX_RULES as u32).map_while(move |_| {
             let bit = mask & mask.wrapping_neg();
             mask ^= bit;
-            (bit != 0).then(|| (bit, self.index(bit)))
+            (bit != 0).then(|| self.index(bit))
         })
     }
 }
